@@ -1,4 +1,4 @@
-"""`finetune` and `evaluate` on ten times the pictures, each from a cold cache; and `--help`."""
+"""`finetune` and `evaluate` on ten times the images, each from a cold cache; and `--help`."""
 
 import os
 import subprocess
@@ -9,18 +9,18 @@ from tempfile import TemporaryDirectory
 import click
 from _common import Targets, cost, in_turns
 
-from fsod_deploy.data._workbench import draw_workbench
+from fsod_deploy.data.synthetic.workbench import draw_workbench
 
 
 @click.command(help=__doc__)
-@click.option("--pictures", default=30)
+@click.option("--images", default=30)
 @click.option("--size", default="192x192", help="Of owlvit-b32's canvas. A small one keeps the benchmark short.")
-def main(pictures: int, size: str) -> None:
+def main(images: int, size: str) -> None:
     targets, costs = Targets(), []
     command = [str(Path(sys.executable).with_name("fsod-deploy")), "--help"]
     ms = in_turns({"--help": lambda _: subprocess.run(command, capture_output=True, check=True)}, range(7))
     targets.at_most("--help, seconds", ms["--help"] / 1000, 0.3)
-    for count in (pictures, 10 * pictures):
+    for count in (images, 10 * images):
         with TemporaryDirectory() as temporary:
             folder = Path(temporary)
             os.environ["FSOD_DEPLOY_CACHE"] = str(folder / "cache")

@@ -15,12 +15,13 @@ import torch
 from _common import Targets, in_turns, stand_in
 
 import fsod_deploy as fd
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._workbench import draw_workbench
-from fsod_deploy.evaluation._evaluate import evaluate
-from fsod_deploy.export._tensorrt import require_tensorrt
-from fsod_deploy.training._detector import TorchDetector
-from fsod_deploy.training._run import load_network, read_manifest
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.synthetic.workbench import draw_workbench
+from fsod_deploy.evaluation.evaluator import evaluate
+from fsod_deploy.export import pipeline
+from fsod_deploy.export.backends.tensorrt import require_tensorrt
+from fsod_deploy.runs.detector import TorchDetector
+from fsod_deploy.runs.store import load_network, read_manifest
 
 _FAILED = " (fails the parity gate)"
 
@@ -37,7 +38,7 @@ def exports(device: str) -> dict[str, dict[str, Any]]:
 
 @click.command(help=__doc__)
 @click.argument("run", type=click.Path(exists=True, path_type=Path), required=False)
-@click.option("--test", type=click.Path(exists=True, path_type=Path), help="The pictures to send. [default: drawn]")
+@click.option("--test", type=click.Path(exists=True, path_type=Path), help="The images to send. [default: drawn]")
 @click.option("--ap", is_flag=True, help="Also score each on --test.")
 @click.option("--proposals", type=int, help="Also try INT8 with this many.")
 @click.option("--rounds", default=12)
@@ -60,10 +61,10 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, r
                 detectors[name] = stack.enter_context(fd.load(export()))
             except fd.ParityError as error:
                 click.echo(f"{name} is timed, but does not count. {error}")
-                with patch("fsod_deploy.export._export.check_parity", return_value={}):
+                with patch.object(pipeline, "check_parity", return_value={}):
                     detectors[name + _FAILED] = stack.enter_context(fd.load(export()))
-        pictures = [dataset.samples[index % len(dataset.samples)].path.read_bytes() for index in range(rounds)]
-        ms = in_turns({name: detector.predict for name, detector in detectors.items()}, pictures)
+        images = [dataset.samples[index % len(dataset.samples)].path.read_bytes() for index in range(rounds)]
+        ms = in_turns({name: detector.predict for name, detector in detectors.items()}, images)
         for name, detector in detectors.items() if ap else ():
             if name != "onnx-fp32":  # the gate holds it to the run
                 click.echo(f"{evaluate(detector, dataset).ap:9.2f} AP  {name}")

@@ -14,17 +14,17 @@ from _common import ROOT, Targets, in_turns, server_gigabytes
 from PIL import Image
 
 from fsod_deploy import BusyError, Connection, Detector, FsodError, load
-from fsod_deploy.data._generated import generated_images
-from fsod_deploy.data._pictures import MAX_SENT_BYTES
-from fsod_deploy.serving._remote import connect
-from fsod_deploy.serving._server import Server
-from fsod_deploy.serving._transport import OUTPUTS, Refused
+from fsod_deploy.data.images import MAX_SENT_BYTES
+from fsod_deploy.data.synthetic.noise import generated_images
+from fsod_deploy.serving.client.remote import connect
+from fsod_deploy.serving.client.transport import OUTPUTS, Refused
+from fsod_deploy.serving.server.triton import Server
 
 
-def outcomes(detector: Detector, picture: bytes, requests: int, callers: int) -> list[type | None]:
+def outcomes(detector: Detector, image: bytes, requests: int, callers: int) -> list[type | None]:
     def send(_: int) -> type | None:
         try:
-            detector.predict(picture)
+            detector.predict(image)
         except FsodError as error:
             return type(error)
         return None
@@ -33,13 +33,13 @@ def outcomes(detector: Detector, picture: bytes, requests: int, callers: int) ->
         return list(pool.map(send, range(requests)))
 
 
-def slowest_refusal(url: str, picture: bytes) -> float:
+def slowest_refusal(url: str, image: bytes) -> float:
     """In seconds, by the server itself: the client's own check is passed by."""
     huge = io.BytesIO()
     Image.new("1", (12_000, 12_000)).save(huge, "PNG")
     seconds = []
     with closing(connect(url, None)[0]) as transport:
-        for bad in (b"", picture[: len(picture) // 2], b"no image", huge.getvalue(), picture + bytes(MAX_SENT_BYTES)):
+        for bad in (b"", image[: len(image) // 2], b"no image", huge.getvalue(), image + bytes(MAX_SENT_BYTES)):
             start = time.perf_counter()
             with suppress(Refused):
                 transport.infer("toy", np.array([[bad]], object), {}, OUTPUTS)

@@ -19,7 +19,7 @@ def main(data: Path, dataset: str, config: Path | None) -> None:
     from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
     from fsod_deploy import finetune
-    from fsod_deploy.models._interface import Trunk
+    from fsod_deploy.models.interface import Trunk
 
     moments: list[float] = []
 

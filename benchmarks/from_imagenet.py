@@ -1,4 +1,4 @@
-"""Far from web pictures: detic-r18 from ImageNet weights, all of it trained on 10 shots of pcb."""
+"""Far from web images: detic-r18 from ImageNet weights, all of it trained on 10 shots of pcb."""
 
 import time
 from pathlib import Path

@@ -9,21 +9,21 @@ import numpy as np
 from _common import Targets, cost
 from PIL import Image
 
-_PER_PICTURE = 20
+_PER_IMAGE = 20
 _WIDTH, _HEIGHT = 320, 240
 
 
 def _write(folder: Path, boxes: int) -> Path:
-    """Each picture is a JPEG of its own, as `inspect` decodes them all and merges copies."""
-    random, count = np.random.default_rng(0), boxes // _PER_PICTURE
+    """Each image is a JPEG of its own, as `inspect` decodes them all and merges copies."""
+    random, count = np.random.default_rng(0), boxes // _PER_IMAGE
     for number in range(count):
-        picture = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8))
-        picture.resize((_WIDTH, _HEIGHT), Image.Resampling.NEAREST).save(folder / f"{number}.jpg")
+        image = Image.fromarray(random.integers(0, 256, (6, 8, 3), np.uint8))
+        image.resize((_WIDTH, _HEIGHT), Image.Resampling.NEAREST).save(folder / f"{number}.jpg")
     document = {
         "categories": [{"id": number, "name": f"class {number}"} for number in range(80)],
         "images": [{"id": n, "file_name": f"{n}.jpg", "width": _WIDTH, "height": _HEIGHT} for n in range(count)],
         "annotations": [
-            {"id": number, "image_id": number // _PER_PICTURE, "category_id": number % 80, "bbox": box, "iscrowd": 0}
+            {"id": number, "image_id": number // _PER_IMAGE, "category_id": number % 80, "bbox": box, "iscrowd": 0}
             for number, box in enumerate(random.uniform(5, 110, (boxes, 4)).round(2).tolist())
         ],
     }

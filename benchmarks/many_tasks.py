@@ -10,9 +10,9 @@ import click
 from _common import Targets, data_option, fsod_deploy, in_turns, jpegs, run_argument, server_gigabytes
 
 from fsod_deploy import load, load_tasks
-from fsod_deploy.export._writer import stage_task
-from fsod_deploy.runtime._repository import find_task, graph_path
-from fsod_deploy.serving._server import Server
+from fsod_deploy.export.repository.writer import stage_task
+from fsod_deploy.runtime.repository import find_task, graph_path
+from fsod_deploy.serving.server.triton import Server
 
 
 def add_twins(repository: Path, count: int) -> None:
@@ -37,19 +37,19 @@ def add_twins(repository: Path, count: int) -> None:
 @data_option
 @click.option("--precision", type=click.Choice(["fp32", "int8"]), default="fp32")
 def main(run: Path, data: Path, precision: str) -> None:
-    pictures, gigabytes = jpegs(data / "street" / "images", 10), []
+    images, gigabytes = jpegs(data / "street" / "images", 10), []
     with TemporaryDirectory() as repository:
         fsod_deploy("export", run, "--out", repository, "--name", "task0", "--precision", precision)
         for more in (0, 9):
             add_twins(Path(repository), more)
             with Server(repository, http_port=0, grpc_port=0, metrics_port=0, device="cpu") as server:
                 with load_tasks(server.grpc_url) as every:
-                    for picture in pictures[:4]:
-                        every.predict(picture)
+                    for image in images[:4]:
+                        every.predict(image)
                 gigabytes.append(server_gigabytes(os.getpid()))  # this process stands for `serve`
                 if more:
                     with load(f"{server.grpc_url}/task0") as one, load_tasks(server.grpc_url, server.tasks[:5]) as five:
-                        ms = in_turns({"one task": one.predict, "five tasks": five.predict}, pictures)
+                        ms = in_turns({"one task": one.predict, "five tasks": five.predict}, images)
     click.echo(f"All processes: {gigabytes[0]:.2f} GB for one task, and {gigabytes[1]:.2f} GB for ten")
     targets = Targets()
     targets.at_most("One task, GB", gigabytes[0], 1.5)

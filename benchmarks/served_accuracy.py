@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 import click
 from _common import Targets, fsod_deploy, run_argument
 
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.serving._server import Server
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.serving.server.triton import Server
 
 
 @click.command(help=__doc__)
@@ -17,7 +17,7 @@ from fsod_deploy.serving._server import Server
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--precision", type=click.Choice(["fp32", "int8"]), default="fp32")
 @click.option("--protocol", "protocols", type=click.Choice(["http", "grpc"]), multiple=True, default=["http", "grpc"])
-@click.option("--first", type=int, metavar="N", help="Only DATA's first N pictures.")
+@click.option("--first", type=int, metavar="N", help="Only DATA's first N images.")
 def main(run: Path, data: Path, precision: str, protocols: tuple[str, ...], first: int | None) -> None:
     with TemporaryDirectory() as folder:
         dataset = read_dataset(data, role="test")

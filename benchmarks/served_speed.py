@@ -14,7 +14,7 @@ from PIL import Image
 from transformers import AutoProcessor, OwlViTForObjectDetection
 
 from fsod_deploy import load
-from fsod_deploy.serving._server import Server
+from fsod_deploy.serving.server.triton import Server
 
 _MODEL = "google/owlvit-base-patch32"
 
@@ -26,9 +26,9 @@ def transformers_detector(classes: tuple[str, ...]) -> Callable[[bytes], object]
 
     @torch.inference_mode()
     def detect(jpeg: bytes) -> object:
-        picture = Image.open(io.BytesIO(jpeg)).convert("RGB")
-        outputs = model(**processor(text=prompts, images=picture, return_tensors="pt"))
-        return processor.post_process_grounded_object_detection(outputs, target_sizes=[picture.size[::-1]])
+        image = Image.open(io.BytesIO(jpeg)).convert("RGB")
+        outputs = model(**processor(text=prompts, images=image, return_tensors="pt"))
+        return processor.post_process_grounded_object_detection(outputs, target_sizes=[image.size[::-1]])
 
     return detect
 
@@ -47,8 +47,8 @@ def resized(jpeg: bytes, width: int) -> bytes:
 @data_option
 @click.option("--rounds", default=20)
 def main(run: Path, data: Path, rounds: int) -> None:
-    pictures = jpegs(data / "street" / "images", rounds)
-    small, large = resized(pictures[0], 800), resized(pictures[0], 4000)
+    images = jpegs(data / "street" / "images", rounds)
+    small, large = resized(images[0], 800), resized(images[0], 4000)
     click.echo(f"The 12-megapixel JPEG has {len(large) / 1e6:.1f} MB.")
     with TemporaryDirectory() as repository, ExitStack() as stack:
         precisions = ("fp32", "int8")
@@ -64,7 +64,7 @@ def main(run: Path, data: Path, rounds: int) -> None:
         contenders |= {name: detector.predict for name, detector in detectors.items()}
         contenders["int8 served, 800 pixels"] = lambda _: detectors["int8 served"].predict(small)
         contenders["int8 served, 12 megapixels"] = lambda _: detectors["int8 served"].predict(large)
-        ms = in_turns(contenders, pictures)
+        ms = in_turns(contenders, images)
 
     targets = Targets()
     for name, least in zip(precisions, (1.5, 3.5), strict=True):

@@ -10,28 +10,28 @@ import numpy as np
 import torch
 from _common import Targets, in_turns, stand_in
 
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._workbench import draw_workbench
-from fsod_deploy.models._device import choose_device, mixed_precision
-from fsod_deploy.training._cache import FeatureCache
-from fsod_deploy.training._evidence import gather_evidence
-from fsod_deploy.training._lessons import CachedLessons, Lessons, LiveLessons
-from fsod_deploy.training._recipe import make_recipe
-from fsod_deploy.training._start import starting_network
-from fsod_deploy.training._views import View
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.synthetic.workbench import draw_workbench
+from fsod_deploy.models.device import choose_device, mixed_precision
+from fsod_deploy.runs.feature_cache import FeatureCache
+from fsod_deploy.training.augmentation import View
+from fsod_deploy.training.initialisation import starting_network
+from fsod_deploy.training.losses import CachedLossComputer, LiveLossComputer, LossComputer
+from fsod_deploy.training.negatives.assignment import assign_negatives
+from fsod_deploy.training.recipe import make_recipe
 
 
-def step(lessons: Lessons, optimiser: torch.optim.Optimizer, views: list[View], seed: int) -> float:
+def step(lessons: LossComputer, optimizer: torch.optim.Optimizer, views: list[View], seed: int) -> float:
     with mixed_precision(lessons.device):
         loss = torch.stack(list(lessons.losses(lessons.load(views, np.random.default_rng(seed))).values())).sum()
     loss.backward()
-    optimiser.step()
-    optimiser.zero_grad()
+    optimizer.step()
+    optimizer.zero_grad()
     return loss.item()
 
 
 @click.command(help=__doc__)
-@click.option("--batch", default=2, help="Pictures in a step.")
+@click.option("--batch", default=2, help="Images in a step.")
 @click.option("--rounds", default=3)
 def main(batch: int, rounds: int) -> None:
     targets = Targets()
@@ -43,15 +43,15 @@ def main(batch: int, rounds: int) -> None:
             recipe = make_recipe(settings | {"train": parts})
             network = starting_network(recipe, dataset).network.to(choose_device(None))
             trained = [each.requires_grad_() for part in recipe.parts for each in network.parts()[part]]
-            optimiser = torch.optim.AdamW(trained, recipe.learning_rate, fused=True)
+            optimizer = torch.optim.AdamW(trained, recipe.learning_rate, fused=True)
             kinds = {
-                "uncached": LiveLessons(network, dataset, recipe),
-                "cached": CachedLessons(network, dataset, recipe, FeatureCache(network)),
+                "uncached": LiveLossComputer(network, dataset, recipe),
+                "cached": CachedLossComputer(network, dataset, recipe, FeatureCache(network)),
             }
             for lessons in kinds.values():
-                lessons.evidence, _ = gather_evidence(dataset, recipe, {})
+                lessons.evidence, _ = assign_negatives(dataset, recipe, {})
             views = [View(row) for row in range(batch)]
-            steps = {name: partial(step, lessons, optimiser, views) for name, lessons in kinds.items()}
+            steps = {name: partial(step, lessons, optimizer, views) for name, lessons in kinds.items()}
             ms = in_turns(steps, range(rounds), warm_up=1)
             targets.at_least(f"{parts}, times as fast", ms["uncached"] / ms["cached"], least)
     targets.finish()

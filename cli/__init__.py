@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy._version import __version__
+from fsod_deploy.errors import FsodError
+from fsod_deploy.version import __version__
 
 __all__ = ["main"]
 
@@ -35,13 +35,13 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
-    """Finds the command NAME in `_NAME.py`, and turns expected failures into a message and exit status 1."""
+    """Finds the command NAME in `NAME.py`, and turns expected failures into a message and exit status 1."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__name__}._{cmd_name}").command if cmd_name in _COMMANDS else None
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

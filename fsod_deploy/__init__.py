@@ -1,55 +1,21 @@
 """Few-shot object detection, from ten boxes a class to a Triton server.
 
-The names in `__all__` are the public interface. Every module that starts with an underscore is private.
+The names in `__all__`, which `__init__.pyi` lists, are the public interface. Every module and subpackage is private.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import sys
+from types import ModuleType
 
-from ._errors import BusyError, FsodError, ImageError, ParityError
-from ._version import __version__
+import lazy_loader
 
-# The first import of a subpackage binds its name here. That must happen before the function takes the name over.
-import_module(".export", __name__)
-
-from ._api import export, finetune, load, load_tasks  # noqa: E402
-
-if TYPE_CHECKING:
-    from .runtime._detections import Detection, Detections
-    from .runtime._detector import Detector
-    from .runtime._group import TaskGroup
-    from .serving._connection import Connection
-    from .training._run import Run
-
-__all__ = [
-    "BusyError",
-    "Connection",
-    "Detection",
-    "Detections",
-    "Detector",
-    "FsodError",
-    "ImageError",
-    "ParityError",
-    "Run",
-    "TaskGroup",
-    "__version__",
-    "export",
-    "finetune",
-    "load",
-    "load_tasks",
-]
-
-_ON_FIRST_USE = {
-    "Connection": ".serving._connection",
-    "Detection": ".runtime._detections",
-    "Detections": ".runtime._detections",
-    "Detector": ".runtime._detector",
-    "Run": ".training._run",
-    "TaskGroup": ".runtime._group",
-}
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _ON_FIRST_USE:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_ON_FIRST_USE[name], __name__), name)
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing the subpackage `export` would bind it here, in place of the function of that name."""
+        if name not in __all__ or not isinstance(value, ModuleType):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -9,19 +9,18 @@ import triton_python_backend_utils as triton
 # The copy of the library beside this file comes before an installed one, which may be another release.
 sys.path.insert(0, str(Path(__file__).parent))
 
-from fsod_deploy.runtime._postprocess import Decoding
-from fsod_deploy.runtime._step_support import Finisher, parameter
+from fsod_deploy.runtime import Decoding, Postprocessor, parameter
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._decoding = Decoding(**parameter(args, "settings"))
         self._task = parameter(args, "task")  # set by `serve`
-        self._finisher = Finisher(triton, args["model_name"], counting=self._task is not None)
+        self._postprocessor = Postprocessor(triton, args["model_name"], counting=self._task is not None)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
         tensors = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        return self._finisher.answer(request, tensors, self._decoding, self._task)
+        return self._postprocessor.answer(request, tensors, self._decoding, self._task)

@@ -15,11 +15,21 @@ import triton_python_backend_utils as triton
 # The copy of the library beside this file comes before an installed one, which may be another release.
 sys.path.insert(0, str(Path(__file__).parent))
 
-from fsod_deploy._errors import FsodError, ImageError
-from fsod_deploy.data._pictures import check_length
-from fsod_deploy.runtime._admission import FULL_QUEUE, Admission
-from fsod_deploy.runtime._preprocess import Canvas, Prepared, preprocess
-from fsod_deploy.runtime._step_support import LAST, SLOTTED, Counters, parameter, parameters_of, threshold_of
+from fsod_deploy.data import check_length
+from fsod_deploy.errors import FsodError, ImageError
+from fsod_deploy.runtime import (
+    FULL_QUEUE,
+    LAST,
+    SLOTTED,
+    Admission,
+    Canvas,
+    Counters,
+    Prepared,
+    parameter,
+    parameters_of,
+    preprocess,
+    threshold_of,
+)
 
 _DATA_URL = re.compile(rb"\Adata:[\w/+.-]*;base64,")
 
@@ -80,7 +90,7 @@ class TritonPythonModel:
 
 
 def _file_content(image: bytes) -> bytes:
-    """Undo base64, if that is what this is. Every picture format has bytes outside base64's alphabet."""
+    """Undo base64, if that is what this is. Every image format has bytes outside base64's alphabet."""
     if not image.isascii():
         return image
     try:

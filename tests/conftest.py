@@ -31,8 +31,8 @@ def tiny_owl(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def workbench(tmp_path_factory):
-    """Ten drawn pictures with all their labels, and four more as test.json beside them."""
-    from fsod_deploy.data._workbench import draw_workbench
+    """Ten drawn images with all their labels, and four more as test.json beside them."""
+    from fsod_deploy.data.synthetic.workbench import draw_workbench
 
     folder = tmp_path_factory.mktemp("workbench")
     draw_workbench(folder, "test", 4, seed=1)

@@ -12,9 +12,9 @@ import pytest
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.export._versions import activate, remove
-from fsod_deploy.runtime._repository import list_tasks, list_versions
-from fsod_deploy.training._run import read_manifest, read_tensors
+from fsod_deploy.export.repository.versions import activate, remove
+from fsod_deploy.runs.store import read_manifest, read_tensors
+from fsod_deploy.runtime.repository import list_tasks, list_versions
 from tests.export.toy import DECODING, export_toy, halves
 
 NEW = replace(DECODING, classes=("new", "g", "b"))

@@ -1,4 +1,4 @@
-"""The manual's commands and Python examples, run on drawn pictures with a tiny model.
+"""The manual's commands and Python examples, run on drawn images with a tiny model.
 
 What differs from a user's terminal: `finetune` gets that model and few steps, and the server takes free ports. The
 examples that need the paper's datasets are only parsed. Docker's are not covered.

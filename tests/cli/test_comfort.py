@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from fsod_deploy.serving import _installation
+from fsod_deploy.serving.server import installation
 from tests.support import run_cli
 
 
 def test_doctor_gives_a_fix_for_each_gap(tmp_path, monkeypatch):
     monkeypatch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path))
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(_installation, "find_spec", lambda _: None)
+    monkeypatch.setattr(installation, "find_spec", lambda _: None)
     (tmp_path / "weights").mkdir()
     (tmp_path / "weights" / "Detic_LCOCOI21k_CLIP_R18_640b32_4x_ft4x_max-size.pth").touch()
     checks = {check["name"]: check for check in json.loads(run_cli("doctor", "--json").stdout)["checks"]}

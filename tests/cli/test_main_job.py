@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import fsod_deploy
-from fsod_deploy.serving import _server
+from fsod_deploy.serving.server import triton
 from tests.serving.support import free_server, needs_triton
 from tests.support import run_cli
 
@@ -32,14 +32,14 @@ def targets(workbench, tiny_owl, tmp_path_factory):
 
 
 @pytest.fixture
-def picture(workbench):
+def image(workbench):
     return workbench.parent / "images" / "test-00.jpg"
 
 
-def test_every_target_predicts_the_same(targets, picture):
-    (expected,), *others = (output("predict", target, picture, "--threshold", 0.3) for target in targets)
+def test_every_target_predicts_the_same(targets, image):
+    (expected,), *others = (output("predict", target, image, "--threshold", 0.3) for target in targets)
     scores = [found["score"] for found in expected["detections"]]
-    assert expected["image"] == str(picture)
+    assert expected["image"] == str(image)
     assert scores == sorted(scores, reverse=True)
     assert min(scores) >= 0.3
     for (answer,) in others:
@@ -68,23 +68,23 @@ def test_a_run_can_be_diagnosed(targets, workbench):
     assert run_cli("evaluate", targets[1], workbench, "--diagnose").exit_code == 2
 
 
-def test_a_bad_image_fails_alone(targets, picture, tmp_path):
-    (tmp_path / "bad.jpg").write_text("no picture")
+def test_a_bad_image_fails_alone(targets, image, tmp_path):
+    (tmp_path / "bad.jpg").write_text("no image")
     for target in (targets[0], targets[-1]):
-        result = run_cli("predict", target, tmp_path / "bad.jpg", picture, "--json")
-        assert (result.exit_code, [answer["image"] for answer in json.loads(result.stdout)]) == (1, [str(picture)])
+        result = run_cli("predict", target, tmp_path / "bad.jpg", image, "--json")
+        assert (result.exit_code, [answer["image"] for answer in json.loads(result.stdout)]) == (1, [str(image)])
         assert "bad.jpg" in result.stderr
 
 
-def test_drawings_never_replace_each_other_or_the_pictures(targets, picture, tmp_path):
+def test_drawings_never_replace_each_other_or_the_images(targets, image, tmp_path):
     for name in ("a/same.png", "b/same.png", "a/other.bmp"):
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
-        Image.open(picture).save(tmp_path / "in" / name)
+        Image.open(image).save(tmp_path / "in" / name)
     folders = tmp_path / "in" / "a", tmp_path / "in" / "a" / ".." / "b"
     assert len(output("predict", targets[1], *folders, "--draw", tmp_path / "out")) == 3
     drawn = sorted(str(path.relative_to(tmp_path / "out")) for path in (tmp_path / "out").rglob("*.png"))
     assert drawn == ["a/same.png", "b/same.png", "other.bmp.png"]
-    assert not np.array_equal(Image.open(tmp_path / "out" / "a" / "same.png"), Image.open(picture))
+    assert not np.array_equal(Image.open(tmp_path / "out" / "a" / "same.png"), Image.open(image))
     assert "overwrite" in run_cli("predict", targets[1], tmp_path / "in" / "a", "--draw", tmp_path / "in" / "a").stderr
 
 
@@ -98,9 +98,9 @@ def test_a_target_that_is_none_is_named_before_the_data_is_read(tmp_path, comman
 @pytest.mark.parametrize("served", [True, False])
 def test_the_demo_runs_with_or_without_triton(tiny_owl, tmp_path, monkeypatch, served):
     def unavailable():
-        raise _server.TritonUnavailable("None is installed.")
+        raise triton.TritonUnavailable("None is installed.")
 
-    needs_triton() if served else monkeypatch.setattr(_server, "find_triton", unavailable)
+    needs_triton() if served else monkeypatch.setattr(triton, "find_triton", unavailable)
     result = run_cli("demo", "--out", tmp_path / "demo", "--weights", tiny_owl)
     assert result.exit_code == 0, result.stderr
     assert ("triton/onnxruntime" in result.stdout, "run in process" in result.stdout) == (served, not served)
@@ -113,10 +113,10 @@ def loaded_by(code, *arguments):
     return subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)], text=True).splitlines()[-1]
 
 
-def test_help_loads_no_heavy_library_and_an_export_runs_without_torch(targets, picture):
+def test_help_loads_no_heavy_library_and_an_export_runs_without_torch(targets, image):
     assert loaded_by("from fsod_deploy.cli import main; main(['--help'], standalone_mode=False)") == ""
     code = "import fsod_deploy; fsod_deploy.load(sys.argv[1]).predict(sys.argv[2])"
-    assert loaded_by(code, targets[1], picture) == "numpy pydantic"
+    assert loaded_by(code, targets[1], image) == "numpy pydantic"
 
 
 def test_every_public_name_exists_and_export_is_the_function():

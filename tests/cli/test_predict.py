@@ -6,7 +6,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import fsod_deploy
-from fsod_deploy.evaluation._drawing import draw_detections
+from fsod_deploy.evaluation.drawing import draw_detections
 from tests.support import run_cli
 
 
@@ -20,15 +20,15 @@ def test_results_with_a_datasets_ids_score_as_the_run_does(tiny_run, workbench, 
 
 
 def test_results_replace_only_results(tiny_run, workbench, tmp_path):
-    picture, labels = workbench.parent / "images" / "test-00.jpg", tmp_path / "labels.json"
+    image, labels = workbench.parent / "images" / "test-00.jpg", tmp_path / "labels.json"
     labels.write_bytes(workbench.read_bytes())
     codes = [
-        run_cli("predict", tiny_run.path, picture, "--threshold", 0, "--results", path).exit_code
+        run_cli("predict", tiny_run.path, image, "--threshold", 0, "--results", path).exit_code
         for path in (labels, tmp_path / "r.json", tmp_path / "r.json")
     ]
     assert (codes, labels.read_bytes()) == ([1, 0, 0], workbench.read_bytes())
     row = json.loads((tmp_path / "r.json").read_text())[0]
-    assert (row["image_id"], row["category_name"]) == (str(picture), tiny_run.classes[row["category_id"] - 1])
+    assert (row["image_id"], row["category_name"]) == (str(image), tiny_run.classes[row["category_id"] - 1])
 
 
 def found(*labels):
@@ -38,7 +38,7 @@ def found(*labels):
 
 def test_names_in_other_scripts_are_drawn_or_warned_of(tmp_path, monkeypatch):
     warned = []
-    monkeypatch.setattr("fsod_deploy._progress.log.warning", lambda _, name: warned.append(name))
+    monkeypatch.setattr("fsod_deploy.progress.log.warning", lambda _, name: warned.append(name))
     Image.new("RGB", (200, 100)).save(tmp_path / "in.png")
     drawings = set()
     for name in ("кот", "пёс", "\U000f0000"):

@@ -1,6 +1,6 @@
 import pytest
 
-from fsod_deploy.data._readers import read_dataset
+from fsod_deploy.data.loading import read_dataset
 from tests.data.support import save
 from tests.support import run_cli
 

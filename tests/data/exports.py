@@ -1,4 +1,4 @@
-"""Writes the same labels as each tool does. A scene is {picture's stem: [(class, [x1, y1, x2, y2])]}."""
+"""Writes the same labels as each tool does. A scene is {image's stem: [(class, [x1, y1, x2, y2])]}."""
 
 import json
 from xml.sax.saxutils import escape
@@ -16,7 +16,7 @@ def put(path, content):
     return path
 
 
-def picture(path, seed=None):
+def image(path, seed=None):
     path.parent.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(list(str(path).encode()) if seed is None else seed)
     Image.fromarray(random.integers(0, 256, (HEIGHT, WIDTH, 3), np.uint8)).save(path)
@@ -25,7 +25,7 @@ def picture(path, seed=None):
 
 def voc(folder, scene=SCENE, labels="", images=""):
     for stem, objects in scene.items():
-        picture(folder / images / f"{stem}.jpg")
+        image(folder / images / f"{stem}.jpg")
         body = "".join(
             f"<object><name>{escape(name)}</name><bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin><xmax>{x2}</xmax>"
             f"<ymax>{y2}</ymax></bndbox></object>"
@@ -39,7 +39,7 @@ def voc(folder, scene=SCENE, labels="", images=""):
 def yolo(folder, scene=SCENE, labels="labels/train", images="images/train", layout="train: images/train\n"):
     names = sorted({name for objects in scene.values() for name, _ in objects})
     for stem, objects in scene.items():
-        picture(folder / images / f"{stem}.jpg")
+        image(folder / images / f"{stem}.jpg")
         rows = [
             f"{names.index(name)} {(x1 + x2) / 2 / WIDTH} {(y1 + y2) / 2 / HEIGHT} "
             f"{(x2 - x1) / WIDTH} {(y2 - y1) / HEIGHT}\n"
@@ -53,7 +53,7 @@ def yolo(folder, scene=SCENE, labels="labels/train", images="images/train", layo
 
 def labelme(folder, scene=SCENE):
     for stem, objects in scene.items():
-        picture(folder / f"{stem}.jpg")
+        image(folder / f"{stem}.jpg")
         shapes = [{"label": name, "points": [box[2:], box[:2]], "shape_type": "rectangle"} for name, box in objects]
         fields = {"imagePath": f"{stem}.jpg", "imageHeight": HEIGHT, "imageWidth": WIDTH}
         put(folder / f"{stem}.json", {"shapes": shapes} | fields)
@@ -67,7 +67,7 @@ def region(value, **fields):
 def label_studio(folder, scene=SCENE, minimal=False):
     tasks = []
     for number, (stem, objects) in enumerate(scene.items(), 1):
-        picture(folder / "images" / f"{stem}.jpg")
+        image(folder / "images" / f"{stem}.jpg")
         values = [
             {"x": 100 * x1 / WIDTH, "y": 100 * y1 / HEIGHT, "rectanglelabels": [name]}
             | {"width": 100 * (x2 - x1) / WIDTH, "height": 100 * (y2 - y1) / HEIGHT}

@@ -9,12 +9,12 @@ import numpy as np
 from hypothesis import strategies as st
 from PIL import Image
 
-from fsod_deploy.data._dataset import Category, Dataset, Sample
-from fsod_deploy.runtime._detections import Detections
+from fsod_deploy.data.dataset import Category, Dataset, Sample
+from fsod_deploy.runtime.detections import Detections
 
 
 def document():
-    """Three 60 x 40 pictures: a cat and a dog, a dog, and nothing."""
+    """Three 60 x 40 images: a cat and a dog, a dog, and nothing."""
     return {
         "categories": [{"id": 7, "name": "dog"}, {"id": 0, "name": "cat"}],
         "images": [{"id": n, "file_name": f"{n}.jpg", "width": 60, "height": 40} for n in (1, 2, 3)],
@@ -27,7 +27,7 @@ def document():
 
 
 def save(folder, content=None, name="labels.json", images="images"):
-    """Write the file, and the three pictures unless `images` is None."""
+    """Write the file, and the three images unless `images` is None."""
     if images is not None:
         (folder / images).mkdir(parents=True, exist_ok=True)
         for number in (1, 2, 3):
@@ -54,9 +54,9 @@ def dataset(samples, names="abc", federated=False):
 
 
 def datasets():
-    """Three classes; the first picture has one box, so that something can always be drawn."""
-    pictures = st.lists(st.lists(st.integers(0, 2), max_size=7), max_size=8)
-    return pictures.map(lambda rest: dataset(sample(n, classes) for n, classes in enumerate([[0], *rest])))
+    """Three classes; the first image has one box, so that something can always be drawn."""
+    images = st.lists(st.lists(st.integers(0, 2), max_size=7), max_size=8)
+    return images.map(lambda rest: dataset(sample(n, classes) for n, classes in enumerate([[0], *rest])))
 
 
 def detections(*found):
@@ -67,7 +67,7 @@ def detections(*found):
 
 
 def content(data):
-    """Everything that a dataset says about its pictures, in a form that compares."""
+    """Everything that a dataset says about its images, in a form that compares."""
     return [
         (s.id, s.width, s.height, s.boxes.round(5).tolist(), s.classes.tolist(), s.crowd.tolist(), s.absent, s.partial)
         for s in data.samples

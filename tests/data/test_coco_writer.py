@@ -3,9 +3,9 @@ import shutil
 import pytest
 from pycocotools.coco import COCO
 
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._splits import draw_split
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.splits import draw_split
 from tests.data.support import content, document, save
 
 
@@ -49,8 +49,8 @@ def test_a_split_works_after_it_is_moved(tmp_path, split, moves, file, images):
 
 def test_images_that_moved_alone_can_be_pointed_to(tmp_path, split):
     write_coco(split, tmp_path / "split.json")
-    pictures = (tmp_path / "project/data/images").rename(tmp_path / "pictures")
-    assert read_dataset(tmp_path / "split.json", pictures).samples[0].path == pictures / "1.jpg"
+    images = (tmp_path / "project/data/images").rename(tmp_path / "images")
+    assert read_dataset(tmp_path / "split.json", images).samples[0].path == images / "1.jpg"
 
 
 def test_the_folders_own_name_leaves_no_trace(tmp_path, split):

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsod_deploy import FsodError
-from fsod_deploy.data import _documents
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.data._inspection import inspect_dataset
-from fsod_deploy.data._readers import read_dataset
-from tests.data.exports import SCENE, label_studio, labelme, picture, put, region, scene_of, voc, yolo
+from fsod_deploy.data.files import documents
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.data.inspection import inspect_dataset
+from fsod_deploy.data.loading import read_dataset
+from tests.data.exports import SCENE, image, label_studio, labelme, put, region, scene_of, voc, yolo
 from tests.data.support import document, logged, save
 
 WRITERS = {
@@ -48,10 +48,10 @@ def test_every_format_gives_the_same_boxes_and_so_does_its_split(writer, scene):
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_picture_without_boxes_is_background_and_a_missing_one_an_error(writer, tmp_path):
+def test_an_image_without_boxes_is_background_and_a_missing_one_an_error(writer, tmp_path):
     assert scene_of(read_dataset(WRITERS[writer](tmp_path))) == SCENE
     next(tmp_path.rglob("two.jpg")).unlink()
-    with pytest.raises(FsodError, match=r"two\.(jpg is missing|txt has no picture)"):
+    with pytest.raises(FsodError, match=r"two\.(jpg is missing|txt has no image)"):
         read_dataset(tmp_path)
 
 
@@ -70,7 +70,7 @@ def test_inspect_names_every_broken_file_and_reads_the_rest(writer, suffix, tmp_
     for stem in ("two", "three"):
         file = tmp_path / f"{stem}.{suffix}"
         file.write_text(file.read_text()[:30])
-    picture(tmp_path / "forgotten.png")
+    image(tmp_path / "forgotten.png")
     found = inspect_dataset(tmp_path)
     assert [Path(error.split(" is not valid")[0]).stem for error in found.errors] == ["three", "two"]
     assert found.boxes == 2
@@ -84,9 +84,9 @@ def test_two_formats_in_a_folder_are_ambiguous(tmp_path):
     assert scene_of(read_dataset(tmp_path / "one.xml")) == {"one": SCENE["one"]}
 
 
-def test_voc_lists_choose_the_sets_and_masks_are_not_pictures(tmp_path):
+def test_voc_lists_choose_the_sets_and_masks_are_not_images(tmp_path):
     voc(tmp_path, labels="Annotations", images="JPEGImages")
-    picture(tmp_path / "SegmentationClass" / "one.png")
+    image(tmp_path / "SegmentationClass" / "one.png")
     for name, stems in (("train", "one\n"), ("val", "two\n"), ("trainval", "one\ntwo\n"), ("cat_train", "one  1\n")):
         put(tmp_path / "ImageSets" / "Main" / f"{name}.txt", stems)
     training = read_dataset(tmp_path, role="train")
@@ -151,7 +151,7 @@ def test_yolo_sets_from_lists_and_from_a_sets_own_folder(tmp_path):
 
 
 def test_label_studio_shapes_and_the_choice_of_annotation(tmp_path):
-    picture(tmp_path / "my photos" / "a.png")
+    image(tmp_path / "my photos" / "a.png")
     shape = {"x": 50, "y": 20, "width": 10, "height": 40, "rotation": 90}
     result = [
         region(shape, id="r"),
@@ -177,7 +177,7 @@ def test_label_studio_shapes_and_the_choice_of_annotation(tmp_path):
     assert [word in " ".join(dataset.warnings) for word in ("tasks 2", "2 annotations", "key point")] == [True] * 3
 
 
-def test_a_labelme_picture_may_be_embedded(tmp_path):
+def test_a_labelme_image_may_be_embedded(tmp_path):
     labelme(tmp_path)
     fields = json.loads((tmp_path / "one.json").read_text())
     data = base64.b64encode((tmp_path / "one.jpg").read_bytes()).decode()
@@ -203,7 +203,7 @@ def test_tfa_files_are_one_federated_split_per_number_of_shots(tmp_path):
 
 
 def test_nuimages_tables(tmp_path):
-    picture(tmp_path / "samples" / "CAM_FRONT" / "key.jpg")
+    image(tmp_path / "samples" / "CAM_FRONT" / "key.jpg")
     frame = {"width": 80, "height": 50}
     kinds = ["vehicle.bus.bendy", "vehicle.emergency.police", "animal"]
     tables = {
@@ -235,7 +235,7 @@ def test_nuimages_tables(tmp_path):
         ("a.yaml", "names: " + "[" * 5000, "nested"),
         ("a.yaml", "names: [cat, cat]", "two classes named 'cat'"),
         ("a.yaml", "names: !!python/object/apply:print [[1]]", "no plain name"),
-        ("a.yaml", " " * (_documents.MAX_BYTES["YAML"] + 1), "the most for YAML"),
+        ("a.yaml", " " * (documents.MAX_BYTES["YAML"] + 1), "the most for YAML"),
     ],
     ids=lambda value: value[:12],
 )
@@ -291,7 +291,7 @@ def test_a_box_that_was_turned_in_cvat(degrees, box, tmp_path):
 
 
 def test_labelme_polygons_of_one_group_are_one_object(tmp_path):
-    picture(tmp_path / "one.jpg")
+    image(tmp_path / "one.jpg")
     left, right = [[5, 5], [20, 5], [5, 30]], [[40, 10], [60, 10], [60, 45]]
     shapes = [
         {"label": label, "points": points, "group_id": group, "shape_type": "polygon"}
@@ -303,7 +303,7 @@ def test_labelme_polygons_of_one_group_are_one_object(tmp_path):
 
 
 @pytest.mark.parametrize("writer", [label_studio, partial(yolo, labels="labels", images="images", layout=""), voc])
-def test_pictures_are_found_under_their_names_from_before_an_upload(writer, tmp_path):
+def test_images_are_found_under_their_names_from_before_an_upload(writer, tmp_path):
     writer(tmp_path, {"my_фото_1" if writer is label_studio else "0a1b2c3d-my_фото_1": SCENE["one"]})
     (file,) = tmp_path.rglob("*.jpg")
     file.rename(file.with_name("my фото (1).jpg"))
@@ -311,7 +311,7 @@ def test_pictures_are_found_under_their_names_from_before_an_upload(writer, tmp_
     assert (scene_of(dataset), dataset.warnings) == ({"my фото (1)": SCENE["one"]}, ())
 
 
-def test_two_uploads_of_one_name_never_share_a_picture(tmp_path):
+def test_two_uploads_of_one_name_never_share_an_image(tmp_path):
     file = label_studio(tmp_path) / "project-3.json"
     put(file, file.read_text().replace("0a1b2c3d-two", "ffffffff-one"))
     with pytest.raises(FsodError, match=r"ffffffff-one\.jpg is missing"):
@@ -324,7 +324,7 @@ def test_label_studio_loses_no_task_and_no_region_in_silence(tmp_path):
     tasks[0]["annotations"][0]["result"].append(region({"imageDataURL": "data:", "bitmasklabels": ["cat"]}))
     tasks[1]["id"] = 1
     found = inspect_dataset(put(file, tasks))
-    assert ["task id 1 has two pictures" in error for error in found.errors] == [True]
+    assert ["task id 1 has two images" in error for error in found.errors] == [True]
     assert ["region 3 of task 1" in warning for warning in found.warnings] == [True]
 
 

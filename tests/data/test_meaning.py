@@ -5,12 +5,12 @@ from hypothesis import given
 from PIL import Image
 
 from fsod_deploy import FsodError
-from fsod_deploy.data._inspection import inspect_dataset
-from fsod_deploy.data._meaning import Meaning
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._splits import draw_split
-from fsod_deploy.training._job import plan, read_data
-from fsod_deploy.training._selection import _outside
+from fsod_deploy.data.inspection import inspect_dataset
+from fsod_deploy.data.label_mapping import LabelMapping
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.splits import draw_split
+from fsod_deploy.training.job import plan, read_data
+from fsod_deploy.training.selection import _outside
 from tests.data.exports import HEIGHT, SCENE, WIDTH, scene_of, voc
 from tests.data.support import dataset, datasets, logged, sample
 from tests.support import run_cli
@@ -21,14 +21,14 @@ CAT, DOG = SCENE["one"]
 @given(datasets())
 def test_merging_adds_up_and_dropping_leaves_the_rest(data):
     a, b, c = data.box_counts()
-    assert Meaning({"a": "x", "c": "x"}).checked(data).box_counts() == [a + c, b]
-    swapped = Meaning({"a": "b", "b": "a"}, ["c"]).checked(data)
+    assert LabelMapping({"a": "x", "c": "x"}).checked(data).box_counts() == [a + c, b]
+    swapped = LabelMapping({"a": "b", "b": "a"}, ["c"]).checked(data)
     assert dict(zip(swapped.names, swapped.box_counts(), strict=True)) == {"b": a, "a": b}
 
 
 def test_a_merged_class_is_only_known_where_all_its_members_are():
     samples = [sample(1, [0], absent={1}), sample(2, [0]), sample(3, [2], absent={0}), sample(4, [2], absent={0, 1})]
-    merged = Meaning({"b": "a"}).checked(dataset(samples, federated=True))
+    merged = LabelMapping({"b": "a"}).checked(dataset(samples, federated=True))
     assert [(set(one.absent), set(one.partial)) for one in merged.samples] == [
         (set(), set()),
         (set(), {0}),
@@ -39,7 +39,7 @@ def test_a_merged_class_is_only_known_where_all_its_members_are():
 
 def test_what_is_fully_labelled_becomes_declared_negatives_of_the_shots():
     data = dataset([sample(1, [0]), sample(2, [1]), sample(3, [2], partial={0}), sample(14, [1])])
-    meaning = Meaning({"a": "x"}, complete_classes=["x"], complete_images=["1?.JPG"])
+    meaning = LabelMapping({"a": "x"}, complete_classes=["x"], complete_images=["1?.JPG"])
     split = draw_split(meaning.checked(data), 2, 0)
     assert [set(one.absent) for one in split.samples] == [set(), {0}, set(), {0, 2}]
 
@@ -47,10 +47,10 @@ def test_what_is_fully_labelled_becomes_declared_negatives_of_the_shots():
 @pytest.mark.parametrize(
     ("meaning", "cause"),
     [
-        (Meaning({"aa": "b"}), "no class 'aa'. Did you mean 'a'"),
-        (Meaning(drop="abc"), "leaves no class"),
-        (Meaning({"a": "x"}, complete_classes=["a"]), "no class 'a'"),
-        (Meaning(complete_images=["*.png"]), "matches no picture"),
+        (LabelMapping({"aa": "b"}), "no class 'aa'. Did you mean 'a'"),
+        (LabelMapping(drop="abc"), "leaves no class"),
+        (LabelMapping({"a": "x"}, complete_classes=["a"]), "no class 'a'"),
+        (LabelMapping(complete_images=["*.png"]), "matches no image"),
     ],
 )
 def test_a_declaration_that_fits_nothing_is_refused(meaning, cause):
@@ -76,7 +76,7 @@ def copies(folder, scene):
 def test_copies_are_found_by_content_and_merged(tmp_path):
     merged = copies(tmp_path, {"a": [CAT], "b": [DOG], "c": [CAT]})
     assert scene_of(merged) == {"a": [CAT, DOG]}
-    assert "a.jpg and b.jpg are the same picture" in merged.warnings[0]
+    assert "a.jpg and b.jpg are the same image" in merged.warnings[0]
 
 
 def test_copies_that_disagree_stay_apart_but_never_validate_each_other(tmp_path):
@@ -86,14 +86,14 @@ def test_copies_that_disagree_stay_apart_but_never_validate_each_other(tmp_path)
     assert _outside(data, [0]) == []
 
 
-def test_blank_pictures_are_not_copies(tmp_path):
+def test_blank_images_are_not_copies(tmp_path):
     voc(tmp_path)
     for stem in SCENE:
         Image.new("RGB", (WIDTH, HEIGHT)).save(tmp_path / f"{stem}.jpg")
     assert scene_of(read_dataset(tmp_path)) == SCENE
 
 
-def test_a_folder_validates_on_its_own_set_without_the_trained_pictures(tmp_path):
+def test_a_folder_validates_on_its_own_set_without_the_trained_images(tmp_path):
     voc(tmp_path / "data" / "train")
     valid = voc(tmp_path / "data" / "valid", {"new": [CAT], "copy": [DOG]})
     shutil.copyfile(tmp_path / "data" / "train" / "two.jpg", valid / "copy.jpg")

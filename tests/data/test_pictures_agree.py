@@ -1,14 +1,14 @@
-"""However a picture is stored, its boxes lie on the same pixels in training, in prediction and in Triton."""
+"""However an image is stored, its boxes lie on the same pixels in training, in prediction and in Triton."""
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.runtime._exported import open_task
-from fsod_deploy.serving._client import TritonDetector
-from fsod_deploy.training._negatives import Evidence
-from fsod_deploy.training._views import View, render, target_in
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.runtime.exported import open_task
+from fsod_deploy.serving.client.detector import TritonDetector
+from fsod_deploy.training.augmentation import View, render, target_in
+from fsod_deploy.training.negatives.masks import ClassMask
 from tests.data.exports import put
 from tests.export.toy import CANVAS, export_toy
 from tests.serving.support import free_server
@@ -42,13 +42,13 @@ def stored(folder, suffix, mode, orientation):
     pixels = STORED[orientation]
     if mode.startswith("I;16"):  # a background that would be white if it were clipped to 8 bits
         deep = np.where(pixels, 65535, 255).astype(">u2" if mode == "I;16B" else "<u2")
-        picture = Image.frombytes(mode, pixels.shape[::-1], deep.tobytes())
+        image = Image.frombytes(mode, pixels.shape[::-1], deep.tobytes())
     else:
-        picture = Image.fromarray(pixels).convert("RGB").convert(mode)
+        image = Image.fromarray(pixels).convert("RGB").convert(mode)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     path = folder / f"фото {orientation}.{suffix}"
-    picture.save(path, exif=exif, **{"quality": 95} if suffix in ("JPG", "WebP") else {})
+    image.save(path, exif=exif, **{"quality": 95} if suffix in ("JPG", "WebP") else {})
     return path
 
 
@@ -64,7 +64,7 @@ def white_box(pixels):
 @pytest.mark.parametrize(("suffix", "mode"), KINDS)
 def test_training_sees_the_object_in_its_box(suffix, mode, tmp_path):
     none = np.zeros(1, bool)
-    evidence = Evidence(negatives=none, partial=none)
+    evidence = ClassMask(negatives=none, partial=none)
     for orientation in orientations(suffix):
         path = stored(tmp_path, suffix, mode, orientation)
         # Some tools declare and label the pixels as they are stored, which shows if the sides are swapped.
@@ -96,7 +96,7 @@ def detector(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("suffix", "mode"), KINDS)
-def test_prediction_finds_the_object_in_the_upright_picture(detector, suffix, mode, tmp_path):
+def test_prediction_finds_the_object_in_the_upright_image(detector, suffix, mode, tmp_path):
     """The toy answers with the half that holds the white box, and scores the share of it that is white."""
     for orientation in orientations(suffix):
         found = detector.predict(stored(tmp_path, suffix, mode, orientation), 0.1)

@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from fsod_deploy.data._discovery import find_parts
-from fsod_deploy.data._inspection import inspect_dataset
-from fsod_deploy.data._nuimages import _CLASSES
-from fsod_deploy.data._readers import read_part
+from fsod_deploy.data.formats.discovery import find_subsets
+from fsod_deploy.data.formats.nuimages import _CLASSES
+from fsod_deploy.data.inspection import inspect_dataset
+from fsod_deploy.data.loading import read_subset
 from tests.support import shared
 
 CASES = {
@@ -58,7 +58,7 @@ def test_a_case_reads_as_expected(case, saved_as, tmp_path):
     example = expected["example"]
     ((dataset, sample),) = [
         (dataset, sample)
-        for dataset in (read_part(part, None)[0] for part in find_parts(folder))
+        for dataset in (read_subset(part, None)[0] for part in find_subsets(folder))
         for sample in dataset.samples
         if sample.path.name == example["image"].rpartition("/")[2]
     ]

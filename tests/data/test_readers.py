@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.data._inspection import inspect_dataset
-from fsod_deploy.data._pictures import read_picture
-from fsod_deploy.data._readers import read_dataset
+from fsod_deploy.data.images import read_image
+from fsod_deploy.data.inspection import inspect_dataset
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.errors import FsodError
 from tests.data.support import content, document, logged, save
 
 
@@ -82,17 +82,17 @@ def test_images_elsewhere(tmp_path):
         read_dataset(file, tmp_path / "nowhere")
 
 
-def test_a_namesake_never_stands_in_for_a_missing_picture(tmp_path):
+def test_a_namesake_never_stands_in_for_a_missing_image(tmp_path):
     file = save(tmp_path)
     (tmp_path / "images/2.jpg").rename(tmp_path / "2.jpg")
     with pytest.raises(FsodError, match=r"images/2\.jpg is missing"):
         read_dataset(file)
 
 
-def test_a_truncated_picture_is_an_error(tmp_path):
+def test_a_truncated_image_is_an_error(tmp_path):
     file = save(tmp_path)
-    picture = tmp_path / "images/2.jpg"
-    picture.write_bytes(picture.read_bytes()[:-200])
+    image = tmp_path / "images/2.jpg"
+    image.write_bytes(image.read_bytes()[:-200])
     with pytest.raises(FsodError, match=r"2\.jpg cannot be read"):
         read_dataset(file)
 
@@ -170,18 +170,18 @@ def test_many_warnings_are_summarised_and_logged_once(tmp_path):
     assert len(inspect_dataset(file).warnings) == 30
 
 
-def test_boxes_follow_a_resized_picture(tmp_path):
+def test_boxes_follow_a_resized_image(tmp_path):
     data = read_dataset(save(tmp_path, changed("images", 0, width=120, height=80)))
     assert data.samples[0].boxes[0].tolist() == [2.5, 5, 12.5, 12.5]
     assert "scaled" in data.warnings[0]
 
 
-def turned_picture(folder, orientation, size, bbox):
+def turned_image(folder, orientation, size, bbox):
     """Stored as 60 x 40, with a white patch at [5, 10, 20, 15]."""
-    picture, exif = Image.new("L", (60, 40)), Image.Exif()
-    picture.paste(255, (5, 10, 25, 25))
+    image, exif = Image.new("L", (60, 40)), Image.Exif()
+    image.paste(255, (5, 10, 25, 25))
     exif[ExifTags.Base.Orientation] = orientation
-    picture.save(folder / "turned.png", exif=exif)
+    image.save(folder / "turned.png", exif=exif)
     images = [{"id": 1, "file_name": "turned.png", "width": size[0], "height": size[1]}]
     boxes = [{"image_id": 1, "category_id": 0, "bbox": bbox}]
     return read_dataset(save(folder, document() | {"images": images, "annotations": boxes}, images=None))
@@ -189,14 +189,14 @@ def turned_picture(folder, orientation, size, bbox):
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 def test_boxes_on_the_stored_pixels_are_turned_upright(tmp_path, orientation):
-    data = turned_picture(tmp_path, orientation, (60, 40), [5, 10, 20, 15])
-    assert tuple(data.samples[0].boxes[0]) == read_picture(tmp_path / "turned.png")[0].getbbox()
+    data = turned_image(tmp_path, orientation, (60, 40), [5, 10, 20, 15])
+    assert tuple(data.samples[0].boxes[0]) == read_image(tmp_path / "turned.png")[0].getbbox()
     assert "EXIF" in data.warnings[0]
 
 
 @pytest.mark.parametrize(("size", "warnings"), [((40, 60), 0), ((60, 40), 1)])
-def test_boxes_on_the_upright_picture_stay(tmp_path, size, warnings):
-    data = turned_picture(tmp_path, 6, size, [5, 30, 20, 25])
+def test_boxes_on_the_upright_image_stay(tmp_path, size, warnings):
+    data = turned_image(tmp_path, 6, size, [5, 30, 20, 25])
     (sample,) = data.samples
     assert (sample.width, sample.height, sample.boxes.tolist()) == (40, 60, [[5, 30, 25, 55]])
     assert len(data.warnings) == warnings
@@ -240,7 +240,7 @@ def test_any_value_gives_a_sound_dataset_or_a_message(folder, changes):
         assert ((sample.boxes >= 0) & (sample.boxes <= [60, 40, 60, 40])).all()
 
 
-def test_lvis_pictures_are_found_by_their_address(tmp_path):
+def test_lvis_images_are_found_by_their_address(tmp_path):
     data = document()
     for image in data["images"]:
         image.update(file_name=f"old_{image['id']}.jpg", coco_url=f"http://images.example/val2017/{image['id']}.jpg")

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.data._splits import draw_split, keep_classes, merge_splits
+from fsod_deploy.data.splits import draw_split, keep_classes, merge_splits
+from fsod_deploy.errors import FsodError
 from tests.data.support import content, dataset, datasets, sample
 
 SHOTS, SEEDS = st.integers(1, 8), st.integers(0, 1000)
@@ -17,19 +17,19 @@ SHOTS, SEEDS = st.integers(1, 8), st.integers(0, 1000)
 def test_each_class_gets_the_most_whole_images_that_fit(data, shots, seed):
     split = draw_split(data, shots, seed)
     for index, drawn in enumerate(split.box_counts()):
-        counts = [int((picture.classes == index).sum()) for picture in data.samples]
+        counts = [int((image.classes == index).sum()) for image in data.samples]
         totals = {sum(some) for size in range(len(counts) + 1) for some in combinations(counts, size)}
         assert drawn == max(total for total in totals if total <= shots)
         assert (f"{data.names[index]} has {drawn}" in "".join(split.warnings)) == (drawn < shots)
-        assert all((picture.classes == index).sum() in (0, counts[picture.id]) for picture in split.samples)
+        assert all((image.classes == index).sum() in (0, counts[image.id]) for image in split.samples)
     assert split.federated
-    assert all(len(picture.boxes) and not picture.absent for picture in split.samples)
+    assert all(len(image.boxes) and not image.absent for image in split.samples)
     assert [category.box_count for category in split.categories] == data.box_counts()
 
 
 @given(datasets(), SHOTS, SEEDS)
 def test_the_order_of_the_lists_does_not_matter(data, shots, seed):
-    backwards = [picture.with_rows(np.arange(len(picture.boxes))[::-1]) for picture in data.samples[::-1]]
+    backwards = [image.with_rows(np.arange(len(image.boxes))[::-1]) for image in data.samples[::-1]]
     assert content(draw_split(dataset(backwards), shots, seed)) == content(draw_split(data, shots, seed))
 
 
@@ -46,15 +46,15 @@ def test_the_kinds_of_labels_share_their_images(data, shots, seed):
 
 def test_a_seed_always_gives_this_split():
     data = dataset([sample(number, [0]) for number in range(50)], "a")
-    assert [[picture.id for picture in draw_split(data, 3, seed).samples] for seed in (0, 1)] == [
+    assert [[image.id for image in draw_split(data, 3, seed).samples] for seed in (0, 1)] == [
         [10, 24, 45],
         [11, 29, 43],
     ]
 
 
 def test_flags_and_crowds_survive_without_leaking_other_classes():
-    picture = sample(1, [0, 0, 1, 1, 1], crowd=[False, True, False, False, True], absent={2}, partial={0, 1})
-    data = dataset([picture], "abcd", federated=True)
+    image = sample(1, [0, 0, 1, 1, 1], crowd=[False, True, False, False, True], absent={2}, partial={0, 1})
+    data = dataset([image], "abcd", federated=True)
     for labels in ("federated", "true-negatives"):
         (drawn,) = draw_split(data, 1, 0, labels).samples
         assert (drawn.classes.tolist(), drawn.crowd.tolist()) == ([0, 0], [False, True])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fsod_deploy.evaluation._diagnosis import Share, naming_accuracy, proposal_recall
+from fsod_deploy.evaluation.diagnosis import Share, naming_accuracy, proposal_recall
 from tests.data.support import dataset, sample
 
 DATA = dataset([sample(1, [0, 0, 1, 1], crowd=[False, False, False, True]), sample(2, [1]), sample(3, [])])

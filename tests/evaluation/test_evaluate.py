@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.evaluation._evaluate import evaluate
-from fsod_deploy.runtime._detector import Detector
+from fsod_deploy.errors import FsodError
+from fsod_deploy.evaluation.evaluator import evaluate
+from fsod_deploy.runtime.detector import Detector
 from tests.data.support import dataset, detections, logged, sample
 
 DATA = dataset([sample(1, [0, 1])])

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.evaluation._outcomes import outcomes_of
-from fsod_deploy.evaluation._scoring import score
-from fsod_deploy.runtime._detections import Detections
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.evaluation.average_precision import score
+from fsod_deploy.evaluation.matching import outcomes_of
+from fsod_deploy.runtime.detections import Detections
 from tests.support import run_cli, unavailable
 
 NAMES = ['<script>document.title="run"</script>', '"><img src=x onerror=alert(1)> {{ 7*7 }}', "ねじ & </svg>"]
@@ -64,7 +64,7 @@ def test_finetune_reports_before_and_after_and_what_was_masked(train, marked_up,
         assert row[5] == f"{run.metrics['thresholds'][name]:.2f}"
     assert set(page.locator(".origin").all_text_contents()) == {
         "From cross-validation on the shots",
-        "From the training pictures",
+        "From the training images",
     }
     records = json.loads((run.path / "negatives.json").read_text())["images"]
     assert page.locator("#teacher image").count() == len(records)
@@ -102,13 +102,13 @@ def test_known_errors_show_in_every_part(marked_up, visit, tmp_path):
     assert "no thresholds of its own" in page.locator("#classes").text_content()
 
 
-def test_a_run_is_reported_even_when_its_pictures_are_gone(train, marked_up, workbench, visit, tmp_path):
+def test_a_run_is_reported_even_when_its_images_are_gone(train, marked_up, workbench, visit, tmp_path):
     run = train(data=marked_up)
     shutil.rmtree(tmp_path / "images")
     flags = "--images", workbench.parent / "images", "--report", tmp_path / "r.html"
     assert run_cli("evaluate", run.path, marked_up, *flags).exit_code == 0
     page = visit(tmp_path / "r.html")
-    assert "from training pictures" in page.locator("#classes thead").text_content()
+    assert "from training images" in page.locator("#classes thead").text_content()
     assert "cannot be read" in page.locator("#teacher").text_content()
 
 
@@ -136,7 +136,7 @@ def test_the_marks_give_the_ap50_of_pycocotools(dataset, seed):
         detections.append(Detections(boxes, scores, classes, tuple(dataset.names[index] for index in classes)))
     precisions = []
     for one in outcomes_of(dataset, detections):
-        hits = np.cumsum([hit for _, hit in one.judged])
+        hits = np.cumsum([hit for _, hit in one.evaluated])
         recall, precision = hits / len(one.truths), hits / np.arange(1, len(hits) + 1)
         precisions += [precision[recall >= level].max(initial=0) for level in np.linspace(0, 1, 101)]
     assert 100 * np.mean(precisions) == pytest.approx(score(dataset, detections).ap50)

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.evaluation._results import read_results
+from fsod_deploy.errors import FsodError
+from fsod_deploy.evaluation.results import read_results
 from tests.data.support import dataset, document, logged, sample, save
 from tests.support import run_cli
 
@@ -46,7 +46,7 @@ def test_a_teacher_may_cover_more_images_but_not_only_others(tmp_path):
         read_results(results(tmp_path, {"image_id": 99}), DATA, allow_other_images=True)
 
 
-def test_a_results_file_is_a_target_that_needs_no_pictures(tmp_path):
+def test_a_results_file_is_a_target_that_needs_no_images(tmp_path):
     labels = save(tmp_path, images=None)
     file = results(tmp_path, *document()["annotations"][1:])
     report = json.loads(run_cli("evaluate", file, labels, "--json", "--novel", "dog").stdout)

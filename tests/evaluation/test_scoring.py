@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.evaluation._scoring import score
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.errors import FsodError
+from fsod_deploy.evaluation.average_precision import score
 from tests.data.support import dataset, detections, sample
 
 HIT, MISS = [0, 0, 10, 10], [100, 100, 120, 120]
@@ -38,16 +38,16 @@ def scene(seed, federated, clutter):
         samples.append(sample(number, classes, truth, **flags))
         extra = clutter if number == 0 else 10
         labels = ["abcd"[index] for index in classes * 2 + random.integers(0, 4, extra).tolist()]
-        guesses = np.vstack([np.tile(truth, (2, 1)) + random.integers(-4, 5, (2 * len(truth), 4)), boxes(extra)])
-        found.append(detections(*zip(labels, random.integers(1, 33, len(labels)) / 32, guesses, strict=True)))
+        predictions = np.vstack([np.tile(truth, (2, 1)) + random.integers(-4, 5, (2 * len(truth), 4)), boxes(extra)])
+        found.append(detections(*zip(labels, random.integers(1, 33, len(labels)) / 32, predictions, strict=True)))
     return dataset(samples, "abcd", federated), found
 
 
 def as_results(data, found):
     ids = {category.name: category.id for category in data.categories}
     return [
-        {"image_id": picture.id, "category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": confidence}
-        for picture, own in zip(data.samples, found, strict=True)
+        {"image_id": image.id, "category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": confidence}
+        for image, own in zip(data.samples, found, strict=True)
         for label, confidence, (x1, y1, x2, y2) in own
     ]
 

@@ -6,7 +6,7 @@ import torch
 from ruamel.yaml import YAML
 
 import fsod_deploy
-from fsod_deploy.models.detic._checkpoint import official_tensors, read_checkpoint
+from fsod_deploy.models.detic.checkpoint import official_tensors, read_checkpoint
 from tests.models.detic import standins
 from tests.support import run_cli
 from tests.training.support import small_detic

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fsod_deploy
-from fsod_deploy.export._tensorrt import build_plan
+from fsod_deploy.export.backends.tensorrt import build_plan
 from tests.models.detic import standins
 from tests.serving.support import free_server
 from tests.support import unavailable
@@ -17,7 +17,7 @@ from tests.support import unavailable
 def exported(request, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("detic"), request.param
     np.save(folder / "vectors.npy", standins.golden(model)["class_embeddings"])
-    shutil.copy(standins.picture(), folder)
+    shutil.copy(standins.image(), folder)
     labels = {
         "images": [{"id": 1, "file_name": "picture.png", "width": 525, "height": 701}],
         "categories": [{"id": index, "name": f"class {index}"} for index in range(7)],
@@ -33,7 +33,7 @@ def exported(request, tmp_path_factory):
 def test_triton_gives_the_golden_detections(exported):
     model, repository = exported
     with free_server(repository) as server, fsod_deploy.load(f"{server.grpc_url}/golden") as detector:
-        found, _blank = detector.predict_batch([standins.picture(), np.zeros((50, 80, 3), np.uint8)], threshold=0)
+        found, _blank = detector.predict_batch([standins.image(), np.zeros((50, 80, 3), np.uint8)], threshold=0)
     assert standins.unmatched_share(found.boxes, found.scores, found.classes, standins.golden(model)) <= 0.01
 
 

@@ -9,11 +9,12 @@ import torch
 
 import fsod_deploy
 from fsod_deploy import FsodError, ParityError
-from fsod_deploy.export import _export, _graphs
-from fsod_deploy.export._matching import LIMITS, agreement
-from fsod_deploy.export._tensorrt import build_plan
-from fsod_deploy.runtime._detections import Detections
-from fsod_deploy.runtime._repository import read_config
+from fsod_deploy.export import graphs as _graphs
+from fsod_deploy.export import pipeline
+from fsod_deploy.export.backends.tensorrt import build_plan
+from fsod_deploy.export.matching import LIMITS, agreement
+from fsod_deploy.runtime.detections import Detections
+from fsod_deploy.runtime.repository import read_config
 from tests.data.support import logged
 from tests.support import shared, unavailable
 from tests.training.support import small_detic
@@ -94,7 +95,7 @@ def test_tasks_share_a_frozen_trunk_and_a_trained_one_is_their_own(train, tiny_r
     assert len(list(tmp_path.glob("trunk-*"))) == 2
 
 
-def test_a_run_without_its_pictures_is_checked_on_generated_ones(train, workbench, tmp_path):
+def test_a_run_without_its_images_is_checked_on_generated_ones(train, workbench, tmp_path):
     run = train(data=shutil.copytree(workbench.parent, tmp_path / "data") / "train.json")
     shutil.rmtree(tmp_path / "data")
     with logged() as messages:
@@ -116,9 +117,9 @@ def _spoil_graph(monkeypatch, method, parameter):
 
 
 def _spoil_record(monkeypatch, key, **changes):
-    original = _export.stage_task
+    original = pipeline.stage_task
     monkeypatch.setattr(
-        _export, "stage_task", lambda at, **task: original(at, **task | {key: replace(task[key], **changes)})
+        pipeline, "stage_task", lambda at, **task: original(at, **task | {key: replace(task[key], **changes)})
     )
 
 

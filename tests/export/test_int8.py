@@ -8,12 +8,12 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import fsod_deploy
-from fsod_deploy.export._graphs import GraphWriter, _write
-from fsod_deploy.export._int8 import FixedLinear, RowWiseLinear
-from fsod_deploy.export._precision import at_precision
-from fsod_deploy.runtime._onnx import OnnxSession
-from fsod_deploy.runtime._preprocess import preprocess
-from fsod_deploy.training._cache import trunk_inputs
+from fsod_deploy.export.graphs import GraphWriter, _write
+from fsod_deploy.export.precision.conversion import at_precision
+from fsod_deploy.export.precision.int8 import FixedLinear, RowWiseLinear
+from fsod_deploy.runs.feature_cache import trunk_inputs
+from fsod_deploy.runtime.onnx_session import OnnxSession
+from fsod_deploy.runtime.preprocessing import preprocess
 from tests.training.support import small_detic
 
 
@@ -74,23 +74,23 @@ def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(
     fsod_deploy.export(train(seed=1), tmp_path, name="second", precision="int8", device="cpu")
     (trunk,) = tmp_path.glob("trunk-*/1/model.onnx")
     assert sum(node.op_type.startswith("MatMulInteger") for node in onnx.load(trunk).graph.node) == 1 + 3 * 6
-    picture = workbench.parent / "images" / "test-00.jpg"
+    image = workbench.parent / "images" / "test-00.jpg"
     with fsod_deploy.load(task, device="cpu") as detector:
-        together = detector.predict_batch([np.full((9, 9, 3), 255, np.uint8), picture], 0)[1]
-        assert list(together) == list(detector.predict(picture, 0))
+        together = detector.predict_batch([np.full((9, 9, 3), 255, np.uint8), image], 0)[1]
+        assert list(together) == list(detector.predict(image, 0))
 
 
 @torch.no_grad()
 def test_detics_graphs_stay_close_at_any_batch_size(train, workbench, tmp_path):
     """Stage by stage: random weights score their proposals too much alike for the gate."""
     network = fsod_deploy.load(train(**small_detic(tmp_path)), device="cpu").network
-    pictures = sorted((workbench.parent / "images").iterdir())[:2]
-    writer = GraphWriter(network, 1, "int8", "onnx", pictures)
+    images = sorted((workbench.parent / "images").iterdir())[:2]
+    writer = GraphWriter(network, 1, "int8", "onnx", images)
     writer.write_trunk(tmp_path / "trunk.onnx")
     writer.write_head(tmp_path / "head.onnx")
     trunk, head = (OnnxSession(tmp_path / f"{name}.onnx", "cpu") for name in ("trunk", "head"))
 
-    pixels, size = trunk_inputs([preprocess(picture, network.canvas) for picture in pictures], torch.device("cpu"))
+    pixels, size = trunk_inputs([preprocess(image, network.canvas) for image in images], torch.device("cpu"))
     features = network.trunk(pixels, size)
     assert error(trunk.run({"pixels": pixels.numpy(), "size": size.numpy()})["p3"], features["p3"]) < 0.1
     together = head.run({name: tensor.numpy() for name, tensor in features.items()})

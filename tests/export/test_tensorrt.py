@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.export import _steps, _writer
-from fsod_deploy.export import _tensorrt as building
-from fsod_deploy.export._tensorrt import build_plan, require_tensorrt
-from fsod_deploy.runtime import _plans
-from fsod_deploy.runtime import _tensorrt as running
-from fsod_deploy.runtime._exported import open_task
-from fsod_deploy.runtime._hardware import first_gpu
-from fsod_deploy.runtime._plans import PlanTarget
-from fsod_deploy.runtime._repository import read_config
+from fsod_deploy.errors import FsodError
+from fsod_deploy.export.backends import tensorrt as building
+from fsod_deploy.export.backends.tensorrt import build_plan, require_tensorrt
+from fsod_deploy.export.repository import steps, writer
+from fsod_deploy.runtime import plans
+from fsod_deploy.runtime import tensorrt_session as running
+from fsod_deploy.runtime.exported import open_task
+from fsod_deploy.runtime.hardware import first_gpu
+from fsod_deploy.runtime.plans import PlanTarget
+from fsod_deploy.runtime.repository import read_config
 from tests.export.toy import MAX_BATCH, export_toy, halves, writer_of
 from tests.serving.support import free_server
 from tests.support import unavailable
@@ -40,7 +40,7 @@ CLASSES = {
     "self._engine": "ICudaEngine",
     "self._context": "IExecutionContext",
 }
-NODES = [node for module in (building, running, _plans) for node in ast.walk(ast.parse(inspect.getsource(module)))]
+NODES = [node for module in (building, running, plans) for node in ast.walk(ast.parse(inspect.getsource(module)))]
 
 
 def attributes_of(variable):
@@ -93,8 +93,8 @@ def test_every_cuda_name_exists_in_the_real_bindings():
 
 def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(tmp_path, monkeypatch, rtx):
     target = PlanTarget(tensorrt=rtx.__version__, gpu="Test GPU", capability="9.0")
-    monkeypatch.setattr(_writer, "require_tensorrt", lambda: target)
-    monkeypatch.setattr(_steps, "build_plan", partial(build_plan, trt=rtx))
+    monkeypatch.setattr(writer, "require_tensorrt", lambda: target)
+    monkeypatch.setattr(steps, "build_plan", partial(build_plan, trt=rtx))
     record = export_toy(tmp_path, format="tensorrt")
 
     for step in (tmp_path / record.steps.trunk, tmp_path / record.steps.head):

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsod_deploy import FsodError, ParityError
-from fsod_deploy.export import _rebuild
-from fsod_deploy.export._versions import activate, remove
-from fsod_deploy.runtime import _plans
-from fsod_deploy.runtime._exported import open_task
-from fsod_deploy.runtime._hardware import Gpu
-from fsod_deploy.runtime._plans import PlanTarget, check_plan
-from fsod_deploy.runtime._repository import STEP_NAME, list_tasks, list_versions, read_task
+from fsod_deploy.export import rebuilding
+from fsod_deploy.export.repository.versions import activate, remove
+from fsod_deploy.runtime import plans
+from fsod_deploy.runtime.exported import open_task
+from fsod_deploy.runtime.hardware import Gpu
+from fsod_deploy.runtime.plans import PlanTarget, check_plan
+from fsod_deploy.runtime.repository import STEP_NAME, list_tasks, list_versions, read_task
 from tests.export.toy import DECODING, TRUNK, export_toy, halves, snapshot, stage_toy, writer_of
 from tests.support import run_cli
 
@@ -98,9 +98,9 @@ def test_a_rebuilt_graph_that_differs_is_named_and_not_kept(tmp_path, monkeypatc
         path.write_bytes((step / "1/model.onnx").read_bytes().replace(white, grey))
 
     export_toy(tmp_path / "source")
-    monkeypatch.setattr(_rebuild, "_copy_graph", spoil_the_trunk)
+    monkeypatch.setattr(rebuilding, "_copy_graph", spoil_the_trunk)
     with pytest.raises(ParityError, match="first in the trunk"):
-        list(_rebuild.rebuild(tmp_path / "source", tmp_path / "out", "onnx", None))
+        list(rebuilding.rebuild(tmp_path / "source", tmp_path / "out", "onnx", None))
     assert not (tmp_path / "out").exists()
 
 
@@ -110,8 +110,8 @@ def test_a_plan_for_another_machine_is_explained(tmp_path, monkeypatch, release,
     (tmp_path / "1/built_for.json").write_text(
         PlanTarget(tensorrt="10.16", gpu="H100", capability="9.0").model_dump_json()
     )
-    monkeypatch.setattr(_plans, "first_gpu", lambda: Gpu("Card", capability))
-    monkeypatch.setattr(_plans, "import_tensorrt", lambda: type("trt", (), {"__version__": release}))
+    monkeypatch.setattr(plans, "first_gpu", lambda: Gpu("Card", capability))
+    monkeypatch.setattr(plans, "import_tensorrt", lambda: type("trt", (), {"__version__": release}))
     if (release, capability) == ("10.16", "9.0"):
         assert check_plan(tmp_path) is None
         return

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fsod_deploy
-from fsod_deploy._errors import FsodError
-from fsod_deploy.export._signatures import config_signature, graph_signature
-from fsod_deploy.export._writer import check_task_name
-from fsod_deploy.runtime._exported import open_task
-from fsod_deploy.runtime._repository import graph_path, list_tasks, read_config, read_task
+from fsod_deploy.errors import FsodError
+from fsod_deploy.export.repository.signatures import config_signature, graph_signature
+from fsod_deploy.export.repository.writer import check_task_name
+from fsod_deploy.runtime.exported import open_task
+from fsod_deploy.runtime.repository import graph_path, list_tasks, read_config, read_task
 from tests.export.toy import CANVAS, DECODING, HEAD, TRUNK, export_toy, halves, snapshot, stage_toy, writer_of
 
 
@@ -49,7 +49,7 @@ def test_a_commit_stores_the_ensemble_its_steps_and_its_provenance(tmp_path):
 
 def test_python_steps_carry_the_librarys_own_files(tmp_path):
     copies = tmp_path / export_toy(tmp_path).steps.preprocess / "1" / "fsod_deploy"
-    for name in ("runtime/_preprocess.py", "runtime/_postprocess.py", "data/_pictures.py"):
+    for name in ("runtime/preprocessing.py", "runtime/postprocessing.py", "data/images.py"):
         assert (copies / name).read_bytes() == (Path(fsod_deploy.__file__).parent / name).read_bytes()
 
 

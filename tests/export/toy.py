@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from fsod_deploy.export._writer import stage_task
-from fsod_deploy.runtime._postprocess import Decoding
-from fsod_deploy.runtime._preprocess import Canvas
+from fsod_deploy.export.repository.writer import stage_task
+from fsod_deploy.runtime.postprocessing import Decoding
+from fsod_deploy.runtime.preprocessing import Canvas
 
 CANVAS = Canvas(height=32, width=48, fit="inside", resample="bilinear")
 CLASSES = ("red", 'grün "x" \\ } #\n{0}', "青")
@@ -30,7 +30,7 @@ trunk (uint8[B,32,48,3] pixels, int32[B,2] size) => (float[B,2,3] scores, float[
     scores = Div(means, white)
     count = Cast<to=1>(size)
 }"""
-# A picture one pixel high on the canvas stands for one whose NMS does not settle.
+# An image one pixel high on the canvas stands for one whose NMS does not settle.
 HEAD = """
 head (float[B,2,3] scores, float[B,2] count) => (
     float[B,6,4] candidate_boxes, float[B,6] candidate_scores, int32[B,6] candidate_classes,

@@ -16,8 +16,8 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import fsod_deploy
-from fsod_deploy._files import sha256_of
-from fsod_deploy.models.owl._pretrained import Pretrained
+from fsod_deploy.files import sha256_of
+from fsod_deploy.models.owl.pretrained import Pretrained
 from tests.export.toy import export_toy, halves
 from tests.models.owl.tiny import save_owl
 from tests.support import run_cli

@@ -9,7 +9,7 @@ import pytest
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.data._readers import read_dataset
+from fsod_deploy.data.loading import read_dataset
 from tests.export.toy import export_toy
 from tests.formats.freeze import detections, thaw
 from tests.serving.support import free_server

@@ -8,13 +8,13 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision.ops import box_convert
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.models._hf import HubDetector
+from fsod_deploy.errors import FsodError
+from fsod_deploy.models.hf import HubDetector
 from tests.data.support import logged
 from tests.models.owl.tiny import LAYERS, save_owl
 
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
-LIMITS = np.array(PICTURE.size * 2)
+IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
+LIMITS = np.array(IMAGE.size * 2)
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,8 @@ def dino(tmp_path_factory):
     special = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]", 1012: ".", 1029: "?"}
     words = dict(enumerate(["car", "traffic", "light", "sign", "dog", "st", "bernard", "bus"], 200))
     vocabulary = {(special | words).get(index, f"[unused{index}]"): index for index in range(1030)}
-    pictures = tf.GroundingDinoImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
-    tf.GroundingDinoProcessor(pictures, tf.BertTokenizer(vocab=vocabulary)).save_pretrained(folder)
+    images = tf.GroundingDinoImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
+    tf.GroundingDinoProcessor(images, tf.BertTokenizer(vocab=vocabulary)).save_pretrained(folder)
     config = tf.GroundingDinoConfig(
         backbone_config=tf.SwinConfig(embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=2, out_indices=[1, 2]),
         text_config=LAYERS | {"model_type": "bert", "vocab_size": 1030},
@@ -54,7 +54,7 @@ def transformers_outputs(folder, text):
     processor = tf.AutoProcessor.from_pretrained(folder)
     model = tf.AutoModelForZeroShotObjectDetection.from_pretrained(folder)
     with torch.inference_mode():
-        outputs = model(**processor(images=PICTURE, text=text, return_tensors="pt"))
+        outputs = model(**processor(images=IMAGE, text=text, return_tensors="pt"))
     return outputs.logits[0].sigmoid().numpy(), box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy").numpy()
 
 
@@ -68,8 +68,8 @@ def test_owl_gives_the_models_own_boxes_and_scores(tmp_path, family, scale):
     folder = save_owl(tmp_path, family)
     scores, boxes = transformers_outputs(folder, [["a photo of a cat", "a photo of a red fox"]])
     with HubDetector(folder, ["cat", "red_fox"], "cpu") as detector:
-        found = detector.predict(PICTURE, threshold=0)
-        strict = detector.predict(PICTURE, threshold=float(found.scores[2]))
+        found = detector.predict(IMAGE, threshold=0)
+        strict = detector.predict(IMAGE, threshold=float(found.scores[2]))
     assert len(found) > 3
     assert len(strict) == 3
     for detection in found:
@@ -86,7 +86,7 @@ def test_grounding_dino_scores_each_class_on_its_own_tokens_in_as_many_captions_
         "St. Bernard": (second_boxes, second[:, 1:3].mean(axis=1)),
         "bus": (second_boxes, second[:, 4]),
     }
-    found = HubDetector(dino, list(expected), "cpu").predict(PICTURE, threshold=0)
+    found = HubDetector(dino, list(expected), "cpu").predict(IMAGE, threshold=0)
     assert set(found.labels) == set(expected)
     assert (np.diff(found.scores) <= 0).all()
     for detection in found:
@@ -104,14 +104,14 @@ def test_a_long_name_is_cut_with_a_warning(owl):
     with logged() as messages:
         detector = HubDetector(owl, ["cat", "an animal with a very long name"], "cpu")
     assert "very long name" in messages[0]
-    assert len(detector.predict(PICTURE, threshold=0))
+    assert len(detector.predict(IMAGE, threshold=0))
 
 
 def test_a_closed_detector_says_so(owl):
     with HubDetector(owl, ["cat"], "cpu") as detector:
         pass
     with pytest.raises(FsodError, match="closed"):
-        detector.predict(PICTURE)
+        detector.predict(IMAGE)
 
 
 def test_missing_weights_are_not_made_up(tmp_path):

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.runtime import _onnx
-from fsod_deploy.runtime._exported import open_task
-from fsod_deploy.runtime._hardware import Gpu, first_gpu, usable_cores
-from fsod_deploy.runtime._repository import list_tasks
+from fsod_deploy.errors import FsodError
+from fsod_deploy.runtime import onnx_session
+from fsod_deploy.runtime.exported import open_task
+from fsod_deploy.runtime.hardware import Gpu, first_gpu, usable_cores
+from fsod_deploy.runtime.repository import list_tasks
 from tests.export.toy import CLASSES, MAX_BATCH, export_toy, halves
 
 without_gpu = pytest.mark.skipif(first_gpu() is not None, reason="needs a machine without a GPU")
@@ -31,7 +31,7 @@ def detector(repository):
         yield opened
 
 
-def test_boxes_come_back_in_the_pictures_own_pixels(detector):
+def test_boxes_come_back_in_the_images_own_pixels(detector):
     found = detector.predict(halves(height=160, width=480))  # fills the upper half of the canvas
     assert len(found) == 0
     found = detector.predict(halves(height=160, width=480), threshold=0.3)
@@ -51,7 +51,7 @@ def test_an_answer_does_not_depend_on_its_batch(detector, images):
 def test_a_repository_works_after_a_move_and_needs_no_torch(repository, tmp_path):
     moved = shutil.copytree(repository, tmp_path / "moved here")
     script = (
-        "import pathlib, sys; from fsod_deploy.runtime._exported import open_task;"
+        "import pathlib, sys; from fsod_deploy.runtime.exported import open_task;"
         "print(open_task(pathlib.Path(sys.argv[1]), 'cpu').record.name, 'torch' in sys.modules)"
     )
     result = subprocess.run([sys.executable, "-c", script, moved], capture_output=True, text=True)
@@ -95,8 +95,8 @@ def test_cuda_is_refused_without_a_gpu(repository):
 @without_gpu
 def test_a_gpu_that_onnxruntime_cannot_use_is_never_passed_over_silently(repository, monkeypatch):
     warnings = []
-    monkeypatch.setattr(_onnx, "first_gpu", lambda: Gpu("Test GPU", "9.0"))
-    monkeypatch.setattr(_onnx.log, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(onnx_session, "first_gpu", lambda: Gpu("Test GPU", "9.0"))
+    monkeypatch.setattr(onnx_session.log, "warning", lambda text, *values: warnings.append(text % values))
     with pytest.raises(FsodError, match="--device cpu"):
         open_task(repository, "cuda")
     assert open_task(repository).device == "cpu"

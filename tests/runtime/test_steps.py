@@ -12,22 +12,22 @@ from PIL import Image, ImageOps
 from torchvision.ops import batched_nms
 
 from fsod_deploy import FsodError, ImageError
-from fsod_deploy.data._pictures import Size
-from fsod_deploy.runtime._postprocess import CANDIDATE_NAMES, Decoding, class_wise_nms, parse_threshold, postprocess
-from fsod_deploy.runtime._preprocess import Canvas, preprocess
+from fsod_deploy.data.images import Size
+from fsod_deploy.runtime.postprocessing import CANDIDATE_NAMES, Decoding, class_wise_nms, parse_threshold, postprocess
+from fsod_deploy.runtime.preprocessing import Canvas, preprocess
 
 CANVAS = Canvas(50, 70, "inside", "bilinear", multiple=32)
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 70, 3), np.uint8))
+IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 70, 3), np.uint8))
 DECODING = Decoding(("a", "b"), (0.5, 0.2), floor=0.02, nms_iou=0.5, max_detections=3)
 
 
-def encoded(picture, format="PNG", **options):
-    picture.save(file := io.BytesIO(), format, **options)
+def encoded(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
 @given(st.integers(1, 400), st.integers(1, 400))
-def test_a_picture_fills_one_side_and_the_rest_is_zero(height, width):
+def test_an_image_fills_one_side_and_the_rest_is_zero(height, width):
     prepared = preprocess(np.full((height, width, 3), 200, np.uint8), CANVAS)
     assert prepared.pixels.shape == (64, 96, 3)
     assert prepared.size.height == 50 or prepared.size.width == 70
@@ -37,13 +37,13 @@ def test_a_picture_fills_one_side_and_the_rest_is_zero(height, width):
 
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_every_kind_of_source_gives_the_upright_picture(tmp_path, orientation, format):
+def test_every_kind_of_source_gives_the_upright_image(tmp_path, orientation, format):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    path = tmp_path / "picture"
-    path.write_bytes(content := encoded(PICTURE, format, exif=exif))
+    path = tmp_path / "image"
+    path.write_bytes(content := encoded(IMAGE, format, exif=exif))
     expected = preprocess(
-        np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(PICTURE, exif=exif))))), CANVAS
+        np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(encoded(IMAGE, exif=exif))))), CANVAS
     )
     for source in (path, str(path), content, bytearray(content), Image.open(path)):
         prepared = preprocess(source, CANVAS)
@@ -54,24 +54,24 @@ def test_every_kind_of_source_gives_the_upright_picture(tmp_path, orientation, f
 def test_a_mistyped_exif_tag_does_not_matter():
     tags = [(0x0112, 3, 1, b"\x06\0\0\0"), (0x011A, 2, 3, b"72\0\0")]  # turned, with its resolution as text
     block = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + b"".join(struct.pack("<HHI4s", *tag) for tag in tags)
-    assert preprocess(encoded(PICTURE, "JPEG", exif=block + bytes(4)), CANVAS).original == (70, 30)
+    assert preprocess(encoded(IMAGE, "JPEG", exif=block + bytes(4)), CANVAS).original == (70, 30)
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_a_large_jpeg_that_is_decoded_small_keeps_its_geometry(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    picture = Image.new("RGB", (561, 401))
-    picture.paste("white", (300, 200, 540, 380))
-    content = encoded(picture, "JPEG", exif=exif, quality=95)
+    image = Image.new("RGB", (561, 401))
+    image.paste("white", (300, 200, 540, 380))
+    content = encoded(image, "JPEG", exif=exif, quality=95)
     reduced, full = (preprocess(source, CANVAS).pixels for source in (content, Image.open(io.BytesIO(content))))
     assert np.abs(reduced - full.astype(int)).max() < 60  # an edge that is a pixel off differs by 200
 
 
 def test_a_jpeg_decoded_just_below_the_canvas_is_close_to_its_full_decoding():
     canvas = Canvas(768, 768, "stretch", "bicubic")
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8)).resize((4032, 3024))
-    content = encoded(picture, "JPEG", quality=92)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (150, 200, 3), np.uint8)).resize((4032, 3024))
+    content = encoded(image, "JPEG", quality=92)
     reduced, full = (preprocess(source, canvas).pixels for source in (content, Image.open(io.BytesIO(content))))
     assert 0 < np.abs(reduced - full.astype(int)).mean() < 1.5
 
@@ -81,8 +81,8 @@ def test_sixteen_bits_are_scaled_and_transparency_is_white():
     assert preprocess(encoded(Image.new("RGBA", (7, 5))), CANVAS).pixels[0, 0].tolist() == [255] * 3
 
 
-@pytest.mark.parametrize("source", [b"", b"text", encoded(PICTURE, "JPEG")[:900], np.zeros((4, 4, 3)), "absent.jpg"])
-def test_what_is_no_picture_is_refused(source):
+@pytest.mark.parametrize("source", [b"", b"text", encoded(IMAGE, "JPEG")[:900], np.zeros((4, 4, 3)), "absent.jpg"])
+def test_what_is_no_image_is_refused(source):
     with pytest.raises(ImageError):
         preprocess(source, CANVAS)
 
@@ -104,7 +104,7 @@ def finish(threshold=None, settled=1):
     return postprocess(candidates, Size(20, 40), Size(200, 80), DECODING, threshold)
 
 
-def test_boxes_come_back_in_the_pictures_own_pixels():
+def test_boxes_come_back_in_the_images_own_pixels():
     assert [(found.label, found.box) for found in finish()] == [("a", (0, 0, 20, 100)), ("b", (60, 100, 80, 200))]
 
 

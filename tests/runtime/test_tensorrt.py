@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.runtime import _tensorrt
-from fsod_deploy.runtime._plans import PlanTarget
-from fsod_deploy.runtime._tensorrt import TensorRtSession
+from fsod_deploy.errors import FsodError
+from fsod_deploy.runtime import tensorrt_session
+from fsod_deploy.runtime.plans import PlanTarget
+from fsod_deploy.runtime.tensorrt_session import TensorRtSession
 
 Status = IntEnum("Status", ["cudaSuccess", "cudaErrorMemoryAllocation"], start=0)
 TARGET = PlanTarget(tensorrt="10.0", gpu="This GPU", capability="9.0")
@@ -115,10 +115,10 @@ def cuda(monkeypatch, tmp_path):
         deserialize_cuda_engine=lambda plan: doubling_engine(cuda) if plan == b"doubling" else None
     )
     trt = SimpleNamespace(Runtime=lambda _: runtime, TensorIOMode=SimpleNamespace(INPUT="in"), nptype=np.dtype)
-    monkeypatch.setattr(_tensorrt, "import_tensorrt", lambda: trt)
-    monkeypatch.setattr(_tensorrt, "import_cudart", lambda: cuda)
-    monkeypatch.setattr(_tensorrt, "logger_of", lambda _: None)
-    monkeypatch.setattr(_tensorrt, "this_target", lambda _: TARGET)
+    monkeypatch.setattr(tensorrt_session, "import_tensorrt", lambda: trt)
+    monkeypatch.setattr(tensorrt_session, "import_cudart", lambda: cuda)
+    monkeypatch.setattr(tensorrt_session, "logger_of", lambda _: None)
+    monkeypatch.setattr(tensorrt_session, "this_target", lambda _: TARGET)
     (tmp_path / "model.plan").write_bytes(b"doubling")
     return cuda
 

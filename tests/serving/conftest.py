@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fsod_deploy.runtime._exported import open_task
+from fsod_deploy.runtime.exported import open_task
 from tests.export.toy import DECODING, export_toy
 from tests.serving.support import OTHER_TASK, free_server
 

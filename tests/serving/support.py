@@ -8,8 +8,8 @@ from threading import Event
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
-from fsod_deploy.serving._installation import TritonUnavailable, find_triton
-from fsod_deploy.serving._server import Server
+from fsod_deploy.serving.server.installation import TritonUnavailable, find_triton
+from fsod_deploy.serving.server.triton import Server
 from tests.support import unavailable
 
 OTHER_TASK = "z_0.+=@,~-"  # every sign that a name may have

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from fsod_deploy import Connection, FsodError, ImageError
-from fsod_deploy.serving._client import TritonDetector
+from fsod_deploy.serving.client.detector import TritonDetector
 from tests.export.toy import CLASSES, MAX_BATCH, encode, halves
 from tests.serving.support import OTHER_TASK
 
 COLOURS = st.tuples(*[st.integers(0, 255)] * 3)
-PICTURES = st.builds(halves, COLOURS, COLOURS, st.integers(20, 200), st.integers(20, 200))
+IMAGES = st.builds(halves, COLOURS, COLOURS, st.integers(20, 200), st.integers(20, 200))
 
 
 @pytest.fixture(scope="module", params=["http_url", "grpc_url"])
@@ -41,7 +41,7 @@ def test_the_client_learns_the_task_from_the_server(client, in_process, url):
         other.predict(halves())
 
 
-@given(st.lists(PICTURES, max_size=MAX_BATCH), st.none() | st.floats(0, 1))
+@given(st.lists(IMAGES, max_size=MAX_BATCH), st.none() | st.floats(0, 1))
 def test_served_detections_are_exactly_those_in_process(client, in_process, images, threshold):
     assert listed(client.predict_batch(images, threshold)) == listed(in_process.predict_batch(images, threshold))
 
@@ -66,12 +66,12 @@ def test_threads_share_a_client_and_each_gets_its_own_answer(client, in_process)
 
 
 def test_a_bad_image_is_named(client, tmp_path):
-    (tmp_path / "notes.jpg").write_text("not a picture")
-    with pytest.raises(ImageError, match=r"notes\.jpg is not a picture"):
+    (tmp_path / "notes.jpg").write_text("not an image")
+    with pytest.raises(ImageError, match=r"notes\.jpg is not an image"):
         client.predict_batch([halves(), tmp_path / "notes.jpg"])
     with pytest.raises(ImageError, match=r"absent\.jpg does not exist"):
         client.predict(tmp_path / "absent.jpg")
-    with pytest.raises(ImageError, match="The image is not a picture"):
+    with pytest.raises(ImageError, match="The image is not an image"):
         client.predict(b"")
 
 

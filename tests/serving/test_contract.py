@@ -11,7 +11,7 @@ from tritonclient import grpc
 
 from tests.export.toy import CLASSES, encode, halves
 
-PICTURE = encode(halves())
+IMAGE = encode(halves())
 
 
 def post(server, *images, **parameters):
@@ -37,8 +37,8 @@ def test_the_tensors_are_the_documented_ones(server):
     ]
 
 
-def test_rows_are_padded_and_an_empty_picture_counts_zero(server):
-    _, outputs = post(server, PICTURE, encode(np.zeros((50, 70, 3), np.uint8)))
+def test_rows_are_padded_and_an_empty_image_counts_zero(server):
+    _, outputs = post(server, IMAGE, encode(np.zeros((50, 70, 3), np.uint8)))
     assert outputs["count"] == [[2], [0]]
     assert outputs["labels"] == [[*CLASSES[:2], "", "", ""], [""] * 5]
     assert outputs["classes"] == [[0, 1, -1, -1, -1], [-1] * 5]
@@ -47,23 +47,23 @@ def test_rows_are_padded_and_an_empty_picture_counts_zero(server):
 
 
 def test_base64_may_be_wrapped_or_a_data_url(server):
-    wrapped = base64.encodebytes(PICTURE).decode()
-    assert post(server, wrapped) == post(server, f"data:image/png;base64,{wrapped}") == post(server, PICTURE)
+    wrapped = base64.encodebytes(IMAGE).decode()
+    assert post(server, wrapped) == post(server, f"data:image/png;base64,{wrapped}") == post(server, IMAGE)
 
 
 def test_a_raw_file_may_be_the_whole_request(server):
     header = "Inference-Header-Content-Length"
-    response = urllib3.request("POST", f"{server.http_url}/v2/models/toy/infer", body=PICTURE, headers={header: "0"})
+    response = urllib3.request("POST", f"{server.http_url}/v2/models/toy/infer", body=IMAGE, headers={header: "0"})
     assert response.status == 200
     assert len(json.loads(response.data[: int(response.headers[header])])["outputs"]) == 5
 
 
 @pytest.mark.parametrize(("threshold", "count"), [(0.9, 1), ("0.9", 1), (1, 0), (0, 5), ("0", 5), (0.15, 4)])
 def test_the_threshold_is_a_number_or_its_text(server, threshold, count):
-    picture = encode(halves((250, 50, 30), (20, 200, 60)))
-    assert post(server, picture, threshold=threshold)[1]["count"] == [[count]]
+    content = encode(halves((250, 50, 30), (20, 200, 60)))
+    assert post(server, content, threshold=threshold)[1]["count"] == [[count]]
 
-    image = grpc.InferInput("image", [1, 1], "BYTES").set_data_from_numpy(np.array([[picture]], object))
+    image = grpc.InferInput("image", [1, 1], "BYTES").set_data_from_numpy(np.array([[content]], object))
     with grpc.InferenceServerClient(server.grpc_url.removeprefix("grpc://")) as client:
         only_count = [grpc.InferRequestedOutput("count")]
         result = client.infer("toy", [image], outputs=only_count, parameters={"threshold": threshold})
@@ -71,17 +71,17 @@ def test_the_threshold_is_a_number_or_its_text(server, threshold, count):
 
 
 def test_a_bad_request_fails_alone(server):
-    good = post(server, PICTURE)
+    good = post(server, IMAGE)
     cases = [
-        (PICTURE, {}, None),
-        (b"", {}, "not a picture"),
-        ("plain text!", {}, "not a picture"),
-        (PICTURE, {}, None),
+        (IMAGE, {}, None),
+        (b"", {}, "not an image"),
+        ("plain text!", {}, "not an image"),
+        (IMAGE, {}, None),
         (encode(halves(), "JPEG")[:-60], {}, "cannot be read"),
-        (PICTURE, {"threshold": "high"}, "'high'"),
-        (PICTURE, {"threshold": 'a"b\\'}, "threshold must be"),
-        (PICTURE, {"threshold": 1.5}, "from 0 to 1"),
-        (PICTURE, {"threshold": True}, "from 0 to 1"),
+        (IMAGE, {"threshold": "high"}, "'high'"),
+        (IMAGE, {"threshold": 'a"b\\'}, "threshold must be"),
+        (IMAGE, {"threshold": 1.5}, "from 0 to 1"),
+        (IMAGE, {"threshold": True}, "from 0 to 1"),
     ] * 8
     with ThreadPoolExecutor(12) as pool:
         answers = list(pool.map(lambda case: post(server, case[0], **case[1]), cases))
@@ -98,4 +98,4 @@ def test_nms_that_has_not_settled_fails_the_request(server):
 def test_model_control_is_off(server):
     response = urllib3.request("POST", f"{server.http_url}/v2/repository/models/toy/unload", json={})
     assert response.status != 200
-    assert post(server, PICTURE)[0] == 200
+    assert post(server, IMAGE)[0] == 200

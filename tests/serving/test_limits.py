@@ -13,13 +13,13 @@ from PIL import Image
 
 import fsod_deploy
 from fsod_deploy import BusyError, Connection, FsodError, ImageError
-from fsod_deploy.data._pictures import MAX_SENT_BYTES
-from fsod_deploy.serving import _client
+from fsod_deploy.data.images import MAX_SENT_BYTES
+from fsod_deploy.serving.client import detector as _client
 from tests.export.toy import TRUNK, encode, export_toy, halves, writer_of
 from tests.serving.support import eventually, free_server, metric, under_load
 
-PICTURE = encode(halves())
-IMAGE = {"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [base64.b64encode(PICTURE).decode()]}
+IMAGE = encode(halves())
+INPUT = {"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [base64.b64encode(IMAGE).decode()]}
 
 
 def too_many_pixels():
@@ -40,15 +40,15 @@ def slow(tmp_path):
 
 def test_bad_images_among_good_ones_change_no_answer(server, monkeypatch):
     bad = {
-        b"": "not a picture",
+        b"": "not an image",
         encode(halves(), "JPEG")[:-40]: "cannot be read",
-        b"%PDF-1.7 \xff": "not a picture",
+        b"%PDF-1.7 \xff": "not an image",
         too_many_pixels(): "80,000,000 pixels",
-        PICTURE + bytes(MAX_SENT_BYTES): "64,000,000 bytes",
+        IMAGE + bytes(MAX_SENT_BYTES): "64,000,000 bytes",
     }
     with fsod_deploy.load(f"{server.grpc_url}/toy", connection=Connection(retries=0)) as toy:
-        expected = list(toy.predict(PICTURE))
-        with under_load(partial(toy.predict, PICTURE)) as (answers,):
+        expected = list(toy.predict(IMAGE))
+        with under_load(partial(toy.predict, IMAGE)) as (answers,):
             for checks_itself in (True, False):
                 if not checks_itself:
                     monkeypatch.setattr(_client, "check_length", lambda *_: None)
@@ -62,7 +62,7 @@ def test_bad_images_among_good_ones_change_no_answer(server, monkeypatch):
 def test_excess_requests_are_refused_as_busy_and_the_server_recovers(slow):
     def outcome(detector):
         try:
-            return len(detector.predict(PICTURE))
+            return len(detector.predict(IMAGE))
         except BusyError:
             return "busy"
 
@@ -85,7 +85,7 @@ def test_no_step_has_a_queue_policy_which_would_stall_its_batcher(server):
 def test_requests_in_flight_finish_when_the_server_stops(slow, protocol):
     with ThreadPoolExecutor(4) as pool, free_server(slow) as server:
         toy = fsod_deploy.load(getattr(server, protocol), connection=Connection(retries=0))
-        futures = [pool.submit(toy.predict, PICTURE) for _ in range(4)]
+        futures = [pool.submit(toy.predict, IMAGE) for _ in range(4)]
         while not futures[0].done() and metric(server, "nv_inference_pending_request_count") < 1:
             time.sleep(0.01)
         time.sleep(0.2)
@@ -109,7 +109,7 @@ def test_a_stop_with_a_full_queue_fails_no_request_that_was_let_in(tmp_path):
 
     def until_refused(url):
         for _ in range(20_000):
-            answer = urllib3.request("POST", url, json={"inputs": [IMAGE]}, retries=False, timeout=60)
+            answer = urllib3.request("POST", url, json={"inputs": [INPUT]}, retries=False, timeout=60)
             if b"maximum queue size" in answer.data:
                 assert answer.status == 503
                 busy.append(time.sleep(0.005))
@@ -124,7 +124,7 @@ def test_a_stop_with_a_full_queue_fails_no_request_that_was_let_in(tmp_path):
 
 
 def test_a_parameter_that_is_not_text_fails_only_its_own_request(slow):
-    good = json.dumps({"parameters": {"threshold": "0.3"}, "inputs": [IMAGE]}).encode()
+    good = json.dumps({"parameters": {"threshold": "0.3"}, "inputs": [INPUT]}).encode()
     bodies = [good, good, good.replace(b'"0.3"', b'"0.3\xb0"'), good]
     with free_server(slow) as server, ThreadPoolExecutor(4) as pool:
         url = f"{server.http_url}/v2/models/toy/infer"

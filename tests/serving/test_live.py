@@ -14,7 +14,7 @@ from tritonclient.utils import InferenceServerException
 
 import fsod_deploy
 from fsod_deploy import Connection, FsodError
-from fsod_deploy.runtime._repository import read_task
+from fsod_deploy.runtime.repository import read_task
 from tests.export.toy import DECODING, export_toy, halves, snapshot, stage_toy
 from tests.serving.support import eventually, free_server, metric, put_triton_on_path, under_load
 from tests.support import run_cli

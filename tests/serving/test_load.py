@@ -7,17 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fsod_deploy._errors import FsodError, ImageError
-from fsod_deploy.data._generated import generated_images
-from fsod_deploy.runtime._detector import Detector
-from fsod_deploy.runtime._stages import Tally, between, mean_seconds
-from fsod_deploy.serving import _load
-from fsod_deploy.serving._load import read_images
-from fsod_deploy.serving._report import breaches, plot
+from fsod_deploy.data.synthetic.noise import generated_images
+from fsod_deploy.errors import FsodError, ImageError
+from fsod_deploy.runtime.detector import Detector
+from fsod_deploy.runtime.stages import StageTiming, between, mean_seconds
+from fsod_deploy.serving import load_generator
+from fsod_deploy.serving.load_generator import read_images
+from fsod_deploy.serving.load_report import breaches, plot
 from tests.export.toy import MAX_BATCH, encode, halves
 from tests.support import run_cli
 
-PICTURE = encode(halves())
+IMAGE = encode(halves())
 
 
 class Scripted(Detector):
@@ -37,7 +37,7 @@ class Scripted(Detector):
 
 
 def benchmark(detector, *arguments, **options):
-    (report,) = _load.benchmark({"it": detector}, *arguments, **options)
+    (report,) = load_generator.benchmark({"it": detector}, *arguments, **options)
     return report
 
 
@@ -51,8 +51,8 @@ def test_the_figures_leave_out_warm_up_and_failures(monkeypatch):
         if seconds is None:
             raise FsodError("refused")
 
-    monkeypatch.setattr(_load, "perf_counter", lambda: clock[0])
-    report = benchmark(Scripted(take_time), [PICTURE], batches=[2], requests=4)
+    monkeypatch.setattr(load_generator, "perf_counter", lambda: clock[0])
+    report = benchmark(Scripted(take_time), [IMAGE], batches=[2], requests=4)
     (run,) = report.runs
     assert (run.requests, run.failed) == (4, 1)
     assert (run.p50_ms, run.p95_ms, run.p99_ms) == pytest.approx((2000, 2900, 2980))
@@ -75,9 +75,9 @@ def test_targets_take_turns_so_that_a_slowing_machine_treats_them_alike(monkeypa
 
         return Scripted(work)
 
-    monkeypatch.setattr(_load, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(_load, "sleep", lambda _: None)
-    slow, fast = _load.benchmark(
+    monkeypatch.setattr(load_generator, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(load_generator, "sleep", lambda _: None)
+    slow, fast = load_generator.benchmark(
         {"slow": target("slow", 2), "fast": target("fast", 1)}, [b"a", b"b", b"c"], requests=10
     )
     assert sent[4:] == [(name, b"abc"[turn % 3 :][:1]) for turn in range(10) for name in ("slow", "fast")]
@@ -87,14 +87,14 @@ def test_targets_take_turns_so_that_a_slowing_machine_treats_them_alike(monkeypa
 @given(concurrency=st.integers(1, 3), requests=st.integers(1, 70))
 def test_turns_add_up_to_the_asked_requests(concurrency, requests):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_load, "sleep", lambda _: None)
-        reports = _load.benchmark({name: Scripted(len) for name in "ab"}, [b"a"], [1], [concurrency], requests)
+        patch.setattr(load_generator, "sleep", lambda _: None)
+        reports = load_generator.benchmark({name: Scripted(len) for name in "ab"}, [b"a"], [1], [concurrency], requests)
     assert [report.runs[0].requests for report in reports] == [requests, requests]
 
 
 def test_stages_are_means_per_request_whoever_else_uses_a_step():
-    before = [Tally("queue", 5, 1), Tally("trunk", 5, 50), Tally("queue", 0, 0)]
-    after = [Tally("queue", 15, 2), Tally("trunk", 15, 80), Tally("queue", 2, 1)]
+    before = [StageTiming("queue", 5, 1), StageTiming("trunk", 5, 50), StageTiming("queue", 0, 0)]
+    after = [StageTiming("queue", 15, 2), StageTiming("trunk", 15, 80), StageTiming("queue", 2, 1)]
     assert mean_seconds([between(before, after)] * 2) == pytest.approx({"queue": 0.6, "trunk": 3})
     assert mean_seconds([between(after, before)]) == {}  # the server restarted
     assert mean_seconds([between(before, after), between([], after)]) == {}
@@ -103,13 +103,13 @@ def test_stages_are_means_per_request_whoever_else_uses_a_step():
 @pytest.mark.parametrize(("seconds", "requests"), [(5, 10), (0.25, 40), (0, 1000)])
 def test_the_default_length_suits_the_models_speed(monkeypatch, seconds, requests):
     sent = []
-    monkeypatch.setattr(_load, "perf_counter", lambda: len(sent) * (seconds or 1e-6))
-    assert benchmark(Scripted(sent.append), [PICTURE]).runs[0].requests == requests
+    monkeypatch.setattr(load_generator, "perf_counter", lambda: len(sent) * (seconds or 1e-6))
+    assert benchmark(Scripted(sent.append), [IMAGE]).runs[0].requests == requests
 
 
 def test_callers_really_overlap():
     together = Barrier(3, timeout=30)
-    assert benchmark(Scripted(lambda _: together.wait()), [PICTURE], concurrencies=[3], requests=9).runs[0].failed == 0
+    assert benchmark(Scripted(lambda _: together.wait()), [IMAGE], concurrencies=[3], requests=9).runs[0].failed == 0
 
 
 @given(batch=st.integers(1, 5), concurrency=st.integers(1, 4), requests=st.integers(4, 20))
@@ -123,12 +123,12 @@ def test_exactly_the_asked_requests_are_sent(batch, concurrency, requests):
 
 def test_what_cannot_be_measured_is_refused(in_process, tmp_path):
     with pytest.raises(FsodError, match=f"maximum of {MAX_BATCH}"):
-        benchmark(in_process, [PICTURE], batches=[1, MAX_BATCH + 1])
+        benchmark(in_process, [IMAGE], batches=[1, MAX_BATCH + 1])
     with pytest.raises(FsodError, match="1 or more"):
-        benchmark(in_process, [PICTURE], requests=0)
-    with pytest.raises(FsodError, match=r"All 3 requests to it failed.*not a picture"):
+        benchmark(in_process, [IMAGE], requests=0)
+    with pytest.raises(FsodError, match=r"All 3 requests to it failed.*not an image"):
         benchmark(in_process, [b"text"], requests=3)
-    with pytest.raises(FsodError, match="holds no pictures"):
+    with pytest.raises(FsodError, match="holds no images"):
         read_images(tmp_path)
     (tmp_path / "empty.JPG").touch()
     with pytest.raises(ImageError, match=r"empty\.JPG"):
@@ -155,7 +155,7 @@ def test_the_command_on_a_server(server):
 
 
 def test_the_command_on_a_repository(repository, tmp_path):
-    (tmp_path / "a.png").write_bytes(PICTURE)
+    (tmp_path / "a.png").write_bytes(IMAGE)
     result = run_cli("benchmark", repository / "toy", "--images", tmp_path, "--requests=3", "--device=cpu")
     assert result.stdout.startswith("onnxruntime, fp32, on cpu")
     assert "generated" not in result.stderr
@@ -196,5 +196,5 @@ def test_wrong_usage_is_refused_before_measuring(flag):
 
 def test_a_targets_name_stays_text_in_the_plot(tmp_path):
     name = r"_runs/$\nonsense{$"
-    plot(_load.benchmark({name: Scripted(len)}, [b"a"], requests=2), tmp_path / "a.svg")
+    plot(load_generator.benchmark({name: Scripted(len)}, [b"a"], requests=2), tmp_path / "a.svg")
     assert name in (tmp_path / "a.svg").read_text()

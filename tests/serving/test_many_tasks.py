@@ -9,11 +9,11 @@ from tritonclient import grpc
 
 import fsod_deploy
 from fsod_deploy import FsodError, ImageError
-from fsod_deploy.runtime._preprocess import Canvas
-from fsod_deploy.runtime._repository import read_task
+from fsod_deploy.runtime.preprocessing import Canvas
+from fsod_deploy.runtime.repository import read_task
 from tests.export.toy import CLASSES, encode, export_toy, halves
 from tests.serving.support import OTHER_TASK, free_server, metric
-from tests.serving.test_client import PICTURES
+from tests.serving.test_client import IMAGES
 from tests.serving.test_contract import post
 from tests.support import run_cli
 
@@ -37,20 +37,20 @@ def passes(server, step):
     return metric(server, "nv_inference_request_success_total", model=step)
 
 
-@given(PICTURES, st.none() | st.floats(0, 1))
-def test_each_task_answers_as_it_does_alone(both, picture, threshold):
+@given(IMAGES, st.none() | st.floats(0, 1))
+def test_each_task_answers_as_it_does_alone(both, image, threshold):
     group, alone = both
     assert group.classes == {"toy": CLASSES, OTHER_TASK: ("r", "g", "b")}
-    found = group.predict(picture, threshold)
+    found = group.predict(image, threshold)
     assert {task: list(each) for task, each in found.items()} == {
-        task: list(detector.predict(picture, threshold)) for task, detector in alone.items()
+        task: list(detector.predict(image, threshold)) for task, detector in alone.items()
     }
 
 
 def test_wrong_tasks_and_bad_images_are_named(place, both):
     with pytest.raises(FsodError, match=r"no task 'fish'\. Choose from: toy, z_0"):
         fsod_deploy.load_tasks(place, ["toy", "fish"])
-    with pytest.raises(ImageError, match="not a picture"):
+    with pytest.raises(ImageError, match="not an image"):
         both[0].predict(b"text")
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.runtime._hardware import first_gpu
-from fsod_deploy.serving._client import TritonDetector
-from fsod_deploy.serving._server import Server, TritonUnavailable
+from fsod_deploy.errors import FsodError
+from fsod_deploy.runtime.hardware import first_gpu
+from fsod_deploy.serving.client.detector import TritonDetector
+from fsod_deploy.serving.server.installation import TritonUnavailable
+from fsod_deploy.serving.server.triton import Server
 from tests.export.toy import encode, export_toy, halves, snapshot
 from tests.serving.support import OTHER_TASK, free_server, needs_triton, put_triton_on_path
 

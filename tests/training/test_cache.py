@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from fsod_deploy import FsodError
-from fsod_deploy.models._catalog import build_network
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.runtime._preprocess import preprocess
-from fsod_deploy.training._cache import FeatureCache, trunk_key
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.runs.feature_cache import FeatureCache, trunk_key
+from fsod_deploy.runtime.preprocessing import preprocess
 from tests.data.support import logged
 
 

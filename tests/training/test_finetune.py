@@ -7,12 +7,13 @@ import torch
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._splits import draw_split, keep_classes
-from fsod_deploy.evaluation._evaluate import evaluate
-from fsod_deploy.models.owl._trunk import OwlTrunk
-from fsod_deploy.training import _finetune, _lessons, _resume
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.splits import draw_split, keep_classes
+from fsod_deploy.evaluation.evaluator import evaluate
+from fsod_deploy.models.owl.trunk import OwlTrunk
+from fsod_deploy.training import checkpoints, finetuning
+from fsod_deploy.training import losses as _lessons
 from tests.data.support import logged
 from tests.models.owl.tiny import real_owl
 from tests.training.support import same_tensors, small_detic, stored, tensors, weights_in_use
@@ -126,7 +127,7 @@ def test_selection_is_never_worse_than_zero_shot_on_its_labels(train, workbench,
 
 @pytest.mark.parametrize(("least", "part"), [(1.01, "backbone"), (0, "classifier")])
 def test_auto_goes_deeper_when_recall_is_low(train, monkeypatch, least, part):
-    monkeypatch.setattr(_finetune, "LOW_RECALL", least)
+    monkeypatch.setattr(finetuning, "LOW_RECALL", least)
     assert train(train="auto").metrics["trained"][0] == part
     with logged() as messages:
         train()
@@ -163,8 +164,8 @@ def test_a_prompt_is_chosen_for_each_described_class(train, tiny_run):
 
 def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypatch):
     expected = tensors(train(steps=9, folds=2))
-    monkeypatch.setattr(_resume, "INTERVAL_SECONDS", 0)
-    calls, losses = [], _lessons.CachedLessons.losses
+    monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
+    calls, losses = [], _lessons.CachedLossComputer.losses
 
     def counting(*arguments):
         calls.append(1)
@@ -172,7 +173,7 @@ def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypat
             raise KeyboardInterrupt
         return losses(*arguments)
 
-    monkeypatch.setattr(_lessons.CachedLessons, "losses", counting)
+    monkeypatch.setattr(_lessons.CachedLossComputer, "losses", counting)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", steps=9, folds=2)
     assert not (tmp_path / "run").exists()

@@ -3,54 +3,54 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from fsod_deploy.training._evidence import evidence_for, gather_evidence
-from fsod_deploy.training._negatives import FederatedDraw
-from fsod_deploy.training._recipe import make_recipe
-from fsod_deploy.training._sampling import batches, repeat_factors
-from fsod_deploy.training._teachers import teacher_thresholds
+from fsod_deploy.training.negatives.assignment import assign_negatives, class_masks
+from fsod_deploy.training.negatives.masks import FederatedDraw
+from fsod_deploy.training.negatives.teachers import teacher_thresholds
+from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.sampling import batches, repeat_factors
 from tests.data.support import dataset, detections, sample
 
 HERE, THERE = [100, 100, 150, 150], [200, 200, 250, 250]
-# The first picture has a labelled "a" and is known to lack "d". The second gives the other classes a box.
+# The first image has a labelled "a" and is known to lack "d". The second gives the other classes a box.
 DATA = dataset([sample(0, [0], absent=[3]), sample(1, [1, 2, 3])], "abcd")
 
 
-def first_picture(*teachers, **settings):
+def first_image(*teachers, **settings):
     recipe = make_recipe({"teachers": [str(number) for number in range(len(teachers))]} | settings)
     asked = {
         str(number): lambda found=found: [detections(*found), detections()] for number, found in enumerate(teachers)
     }
-    evidence, record = gather_evidence(DATA, recipe, asked)
+    evidence, record = assign_negatives(DATA, recipe, asked)
     return evidence[0], record["images"][0]
 
 
 def test_pseudo_negatives_are_what_the_teacher_does_not_see_and_declared_ones_always_count():
-    _, record = first_picture([("b", 0.2, HERE), ("c", 0.19, HERE), ("d", 0.9, HERE), ("other", 0.9, HERE)])
+    _, record = first_image([("b", 0.2, HERE), ("c", 0.19, HERE), ("d", 0.9, HERE), ("other", 0.9, HERE)])
     assert record == {"id": 0, "labelled": ["a"], "negatives": ["c", "d"], "regions": []}
 
 
 def test_a_region_mask_spares_only_the_suspected_place():
-    evidence, record = first_picture([("a", 0.9, THERE), ("b", 0.5, HERE), ("d", 0.9, HERE)], mask="region")
+    evidence, record = first_image([("a", 0.9, THERE), ("b", 0.5, HERE), ("d", 0.9, HERE)], mask="region")
     assert evidence.negatives.tolist() == [False, True, True, True]
     assert record["regions"] == [{"label": "b", "box": HERE}]
 
 
 def test_teachers_vote():
     teachers = [("b", 0.9, HERE), ("c", 0.9, HERE)], [("b", 0.9, THERE)], []
-    assert first_picture(*teachers)[1]["negatives"] == ["c", "d"]
-    assert first_picture(*teachers, teacher_votes=1)[1]["negatives"] == ["d"]
-    assert first_picture(*teachers, mask="region")[1]["regions"] == []
+    assert first_image(*teachers)[1]["negatives"] == ["c", "d"]
+    assert first_image(*teachers, teacher_votes=1)[1]["negatives"] == ["d"]
+    assert first_image(*teachers, mask="region")[1]["regions"] == []
 
 
 @pytest.mark.parametrize(
     ("method", "expected"), [("naive", [1, 1, 1, 1]), ("declared", [0, 0, 0, 1]), ("fed", [0, 0, 0, 1])]
 )
 def test_the_fixed_negatives_of_the_other_methods(method, expected):
-    assert evidence_for(DATA, method)[0].negatives.tolist() == expected
+    assert class_masks(DATA, method)[0].negatives.tolist() == expected
 
 
 def test_a_class_without_boxes_counts_nowhere():
-    (evidence,) = evidence_for(dataset([sample(0, [0, 1], absent=[2])]), "naive")
+    (evidence,) = class_masks(dataset([sample(0, [0, 1], absent=[2])]), "naive")
     assert (evidence.negatives[2], evidence.partial[2]) == (False, True)
 
 
@@ -62,7 +62,7 @@ def test_a_shy_teacher_gets_a_lower_threshold_within_limits():
 
 
 @pytest.mark.parametrize(("inverse", "expected"), [(False, [1 / 7, 2 / 7, 4 / 7]), (True, [4 / 7, 2 / 7, 1 / 7])])
-def test_federated_draws_follow_the_square_root_in_every_picture(inverse, expected):
+def test_federated_draws_follow_the_square_root_in_every_image(inverse, expected):
     draw, random = FederatedDraw([50, 10, 40, 160], 2, inverse), np.random.default_rng(0)
     drawn = np.array([draw(sample(0, [0, 0]), random) for _ in range(4000)])
     assert (drawn.sum(axis=1) == 1).all()
@@ -75,7 +75,7 @@ def test_the_set_is_a_third_of_the_classes_from_2_to_50(classes, drawn):
     assert FederatedDraw(np.ones(classes), None, False)(sample(0, [0]), np.random.default_rng(0)).sum() == drawn
 
 
-def test_pictures_of_rare_classes_are_repeated():
+def test_images_of_rare_classes_are_repeated():
     factors = repeat_factors([sample(0, [0, 1]), sample(1, []), *[sample(2, [0])] * 8], 2, 0.625)
     assert factors.tolist() == pytest.approx([2.5] + [1] * 9)
     counts = np.bincount(np.ravel(list(islice(batches(factors, 5, seed=0), 2000))))

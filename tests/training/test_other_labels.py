@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import pytest
 
-from fsod_deploy.data._coco_writer import write_coco
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.data._workbench import draw_workbench
-from fsod_deploy.training._job import read_data
+from fsod_deploy.data.formats.coco_writer import write_coco
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.data.synthetic.workbench import draw_workbench
+from fsod_deploy.training.job import read_data
 from tests.data.support import logged
 from tests.support import run_cli
 from tests.training.support import stored
 
 
-def test_validation_keeps_its_own_pictures_where_images_has_their_namesakes(workbench, tmp_path):
+def test_validation_keeps_its_own_images_where_images_has_their_namesakes(workbench, tmp_path):
     own, images = draw_workbench(tmp_path / "own", "train", 2, seed=5), workbench.parent / "images"
     bare = shutil.copy(workbench.with_name("test.json"), tmp_path)
     for labels, folder in ((own, own.parent / "images"), (bare, images)):
@@ -36,13 +36,13 @@ def test_a_class_without_boxes_keeps_its_threshold(train, workbench, tmp_path, m
     samples = tuple(sample.with_rows(sample.classes != 1) for sample in dataset.samples)
     write_coco(replace(dataset, samples=samples), tmp_path / "two.json")
     monkeypatch.setattr(
-        "fsod_deploy.training._finetune.choose_thresholds", lambda *_: dict.fromkeys(dataset.names, 0.7)
+        "fsod_deploy.training.finetuning.choose_thresholds", lambda *_: dict.fromkeys(dataset.names, 0.7)
     )
     run = train(data=tmp_path / "two.json", shots=None, folds=2)
     assert run.metrics["thresholds"] == {"hex nut": 0.7, "washer": 0.1, "bolt": 0.7}
 
 
-def test_scores_on_trained_pictures_come_with_a_caution(train, tiny_run, workbench, tmp_path):
+def test_scores_on_trained_images_come_with_a_caution(train, tiny_run, workbench, tmp_path):
     for labels, seen in ((workbench, True), (workbench.with_name("test.json"), False)):
         said = run_cli("evaluate", tiny_run.path, labels, "--report", tmp_path / "r.html").stderr
         assert ["too hopeful" in text for text in (said, (tmp_path / "r.html").read_text("utf-8"))] == [seen, seen]

@@ -8,10 +8,10 @@ import torch
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.export._matching import LIMITS, agreement
-from fsod_deploy.runtime._preprocess import preprocess
-from fsod_deploy.training._cache import trunk_inputs
-from fsod_deploy.training._replay import Replay
+from fsod_deploy.export.matching import LIMITS, agreement
+from fsod_deploy.runs.cuda_graph import CudaGraphRunner
+from fsod_deploy.runs.feature_cache import trunk_inputs
+from fsod_deploy.runtime.preprocessing import preprocess
 from tests.training.support import small_detic
 
 
@@ -23,17 +23,17 @@ def run(request, train, tmp_path_factory):
 @torch.no_grad()
 def test_it_gives_the_eager_answer_and_never_reads_a_value_on_the_host(run, workbench, monkeypatch):
     detector, path = fsod_deploy.load(run, device="cpu"), workbench.parent / "images" / "test-00.jpg"
-    picture = preprocess(path, detector.network.canvas)
-    inputs = trunk_inputs([picture], torch.device("cpu"))
-    outputs = Replay(detector.network, detector.candidates, half=False).static_pass(*inputs)
+    image = preprocess(path, detector.network.canvas)
+    inputs = trunk_inputs([image], torch.device("cpu"))
+    outputs = CudaGraphRunner(detector.network, detector.candidates, half=False).static_pass(*inputs)
     arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
-    found = detector._finished(arrays, [(picture.size, picture.original)], 0)
+    found = detector._finished(arrays, [(image.size, image.original)], 0)
     result = agreement([detector.predict(path, 0)], found, LIMITS["fp32"])
     assert result.matched == result.compared > 0
 
     # A meta tensor has no values, so any step that needs one raises.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which does not know that device
-    blind = Replay(detector.network.to("meta"), detector.candidates, half=False)
+    blind = CudaGraphRunner(detector.network.to("meta"), detector.candidates, half=False)
     shapes = {name: tensor.shape for name, tensor in blind.static_pass(*(each.to("meta") for each in inputs)).items()}
     assert shapes == {name: array.shape for name, array in arrays.items()}
 
@@ -48,10 +48,8 @@ def test_half_precision_is_refused_where_it_cannot_run(tiny_run, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_replays_give_the_cpus_detections_at_changing_batch_sizes(run, workbench, precision):
-    pictures = sorted((workbench.parent / "images").iterdir())[:4]
-    expected = fsod_deploy.load(run, device="cpu").predict_batch(pictures, 0)
+    images = sorted((workbench.parent / "images").iterdir())[:4]
+    expected = fsod_deploy.load(run, device="cpu").predict_batch(images, 0)
     with fsod_deploy.load(run, device="cuda", precision=precision) as detector:
-        found = [
-            each for some in np.split(np.array(pictures), [1, 3]) for each in detector.predict_batch(list(some), 0)
-        ]
+        found = [each for some in np.split(np.array(images), [1, 3]) for each in detector.predict_batch(list(some), 0)]
     assert agreement(expected, found, LIMITS[precision]).share >= LIMITS[precision].matched

@@ -5,7 +5,7 @@ import pytest
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.data._readers import read_dataset
+from fsod_deploy.data.loading import read_dataset
 from tests.models.owl.tiny import save_owl
 from tests.training.support import stored, tensors
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fsod_deploy.evaluation._metrics import Metrics
-from fsod_deploy.evaluation._thresholds import choose_thresholds
-from fsod_deploy.training._loop import schedule
-from fsod_deploy.training._selection import AS_TRAINED, ZERO_SHOT, Candidate, choose, deal_folds, held_out
+from fsod_deploy.evaluation.metrics import Metrics
+from fsod_deploy.evaluation.thresholds import choose_thresholds
+from fsod_deploy.training.loop import schedule
+from fsod_deploy.training.selection import AS_TRAINED, ZERO_SHOT, Candidate, choose, deal_folds, held_out_labels
 from tests.data.support import dataset, datasets, detections, sample
 
 HALF = Candidate(1, 0.5)
@@ -35,15 +35,15 @@ def test_zero_shot_wins_beyond_the_noise_and_on_trusted_labels_by_any_margin():
 
 
 @given(datasets(), st.integers(2, 5))
-def test_every_picture_is_held_out_exactly_once(data, count):
+def test_every_image_is_held_out_exactly_once(data, count):
     folds = deal_folds(data, range(len(data.samples)), count)
     assert all(folds)
-    assert sorted(picture for fold in folds for picture in fold) == list(range(len(data.samples)))
+    assert sorted(image for fold in folds for image in fold) == list(range(len(data.samples)))
 
 
 def test_every_fold_gets_a_share_of_each_class():
     data = dataset(sample(number, [number % 3]) for number in range(9))
-    assert all({picture % 3 for picture in fold} == {0, 1, 2} for fold in deal_folds(data, range(9), 3))
+    assert all({image % 3 for image in fold} == {0, 1, 2} for fold in deal_folds(data, range(9), 3))
 
 
 def test_a_threshold_falls_between_hits_and_false_alarms():
@@ -62,6 +62,6 @@ def test_the_rate_warms_up_and_falls_along_a_cosine():
 
 def test_a_class_that_lies_in_one_fold_is_not_judged():
     data = dataset([sample(0, [0, 1, 1]), sample(1, [0]), sample(2, [2])])
-    judged = held_out(data, [[0], [1, 2]])
-    assert judged.box_counts() == [2, 0, 0]
-    assert [each.partial for each in judged.samples] == [{1}, {2}, {2}]
+    held_out = held_out_labels(data, [[0], [1, 2]])
+    assert held_out.box_counts() == [2, 0, 0]
+    assert [each.partial for each in held_out.samples] == [{1}, {2}, {2}]

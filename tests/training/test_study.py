@@ -5,9 +5,9 @@ import shutil
 import pytest
 from PIL import Image
 
-from fsod_deploy.data._workbench import draw_workbench
-from fsod_deploy.evaluation._metrics import Metrics
-from fsod_deploy.evaluation._tables import Result, markdown, summarise
+from fsod_deploy.data.synthetic.workbench import draw_workbench
+from fsod_deploy.evaluation.metrics import Metrics
+from fsod_deploy.evaluation.study_tables import Result, markdown, summarise
 from tests.support import run_cli
 
 

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from fsod_deploy.data._pictures import Size
-from fsod_deploy.runtime._preprocess import Canvas
-from fsod_deploy.training._negatives import Suspects, fixed_evidence
-from fsod_deploy.training._recipe import make_recipe
-from fsod_deploy.training._views import View, fixed_views, random_view, render, target_in, with_fitting_crop
+from fsod_deploy.data.images import Size
+from fsod_deploy.runtime.preprocessing import Canvas
+from fsod_deploy.training.augmentation import View, fixed_views, random_view, render, target_in, with_fitting_crop
+from fsod_deploy.training.negatives.masks import PseudoLabels, class_mask
+from fsod_deploy.training.recipe import make_recipe
 from tests.data.support import sample
 
 BOX = [60, 100, 140, 150]
@@ -19,14 +19,14 @@ DETIC = Canvas(640, 640, "inside", "bilinear", 32)
 
 @pytest.fixture(scope="module")
 def painted(tmp_path_factory):
-    picture, path = Image.new("RGB", (400, 300)), tmp_path_factory.mktemp("views") / "box.png"
-    picture.paste("white", BOX)
-    picture.save(path)
+    image, path = Image.new("RGB", (400, 300)), tmp_path_factory.mktemp("views") / "box.png"
+    image.paste("white", BOX)
+    image.save(path)
     return replace(sample(0, [1], [BOX]), path=path)
 
 
-def labels(view, picture, size, negatives="declared"):
-    return target_in(view, picture, fixed_evidence(picture, 3, negatives, "image", Suspects()), size)
+def labels(view, image, size, negatives="declared"):
+    return target_in(view, image, class_mask(image, 3, negatives, "image", PseudoLabels()), size)
 
 
 @given(
@@ -45,7 +45,7 @@ def test_a_box_follows_its_pixels(painted, mirror, turns, window, fit):
 def test_a_cut_box_is_neither_object_nor_background(painted):
     target = labels(View(0, (100, 0, 400, 300)), painted, Size(300, 300))
     assert len(target.boxes) == 0
-    assert (target.doubted_boxes.tolist(), target.doubted_classes.tolist()) == ([[0, 100, 40, 150]], [1])
+    assert (target.ignore_boxes.tolist(), target.ignore_classes.tolist()) == ([[0, 100, 40, 150]], [1])
 
 
 def test_a_view_away_from_a_classs_boxes_is_a_negative_for_it(painted):

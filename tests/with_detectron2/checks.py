@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fsod_deploy import FsodError
-from fsod_deploy.data._readers import read_dataset
-from fsod_deploy.models._targets import Target
-from fsod_deploy.models.detic._boxes import apply_deltas, deltas_between
-from fsod_deploy.models.detic._matching import match
-from fsod_deploy.models.detic._official import write_official
-from fsod_deploy.models.detic._pooling import pool_by_kernel, pool_by_products
+from fsod_deploy.data.loading import read_dataset
+from fsod_deploy.models.detic.boxes import apply_deltas, get_deltas
+from fsod_deploy.models.detic.matching import match
+from fsod_deploy.models.detic.official import write_official
+from fsod_deploy.models.detic.pooling import pool_by_kernel, pool_by_products
+from fsod_deploy.models.targets import Target
 from tests.models.detic import standins
 from tests.support import run_cli
 
@@ -39,7 +39,7 @@ def some_boxes(count):
 def test_box_transforms(seed, stage):
     torch.manual_seed(seed)
     theirs, boxes, goals, deltas = Box2BoxTransform(WEIGHTS[stage]), some_boxes(30), some_boxes(30), torch.randn(30, 4)
-    assert_close(deltas_between(boxes, goals, stage), theirs.get_deltas(boxes, goals), rtol=1e-4, atol=1e-4)
+    assert_close(get_deltas(boxes, goals, stage), theirs.get_deltas(boxes, goals), rtol=1e-4, atol=1e-4)
     for spread in (1, 40):  # the larger reaches the limit on growth
         expected = theirs.apply_deltas(deltas * spread, boxes)
         assert_close(apply_deltas(boxes, deltas * spread, stage), expected, rtol=1e-4, atol=1e-2)

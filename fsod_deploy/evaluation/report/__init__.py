@@ -1,1 +1,1 @@
-"""The HTML report: one file that holds its own pictures, and no script."""
+"""The HTML report: one file that holds its own images, and no script."""

@@ -18,6 +18,6 @@ def r18(loaded_r18):
 
 @pytest.fixture(scope="package")
 def features(loaded_r18):
-    """Its training features of the golden picture."""
+    """Its training features of the golden image."""
     with torch.no_grad():
-        return loaded_r18.trunk.training_features(*standins.trunk_inputs(loaded_r18.canvas, standins.picture()))
+        return loaded_r18.trunk.training_features(*standins.trunk_inputs(loaded_r18.canvas, standins.image()))

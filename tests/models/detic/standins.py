@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.models.detic._network import build
-from fsod_deploy.runtime._preprocess import preprocess
+from fsod_deploy.models.detic.network import build
+from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.runtime.preprocessing import preprocess
 from tests.support import shared
 
 MODELS = ("detic-r18", "detic-r50", "detic-convnext-t", "detic-swin-b")
-# The canvas on which the golden picture has the goldens' size and padding.
+# The canvas on which the golden image has the goldens' size and padding.
 HEIGHT, WIDTH = 600, 450
 
 
@@ -53,7 +53,7 @@ def layout(name):
     return json.loads(shared("detic", f"{_stem(name)}.keys.json").read_text(encoding="utf-8"))
 
 
-def picture():
+def image():
     return shared("detic", "picture.png")
 
 

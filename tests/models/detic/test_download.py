@@ -6,13 +6,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy._files import sha256_of
-from fsod_deploy.models._interface import BaseWeights
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.models.detic._backbones import BACKBONES
-from fsod_deploy.models.detic._download import cached_checkpoint
-from fsod_deploy.models.detic._network import build
+from fsod_deploy.errors import FsodError
+from fsod_deploy.files import sha256_of
+from fsod_deploy.models.detic.backbones import BACKBONES
+from fsod_deploy.models.detic.download import cached_checkpoint
+from fsod_deploy.models.detic.network import build
+from fsod_deploy.models.interface import BaseWeights
+from fsod_deploy.models.spec import NetworkSpec
 
 from . import standins
 

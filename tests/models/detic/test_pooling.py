@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fsod_deploy.models.detic._boxes import apply_deltas, deltas_between
-from fsod_deploy.models.detic._pooling import level_of, pool_by_kernel, pool_by_products, pool_by_windows
+from fsod_deploy.models.detic.boxes import apply_deltas, get_deltas
+from fsod_deploy.models.detic.pooling import level_of, pool_by_kernel, pool_by_products, pool_by_windows
 
 from . import standins
 
@@ -43,7 +43,7 @@ def test_products_equal_torchvision_for_any_box(boxes, height):
         assert_allclose(pool(levels, boxes), pool_by_kernel(levels, boxes), atol=2e-4)
 
 
-def test_products_keep_pictures_and_chunks_apart():
+def test_products_keep_images_and_chunks_apart():
     generator = torch.Generator().manual_seed(1)
     low = torch.rand(2, 150, 2, generator=generator) * 300 - 50
     boxes = torch.cat([low, low + torch.rand(2, 150, 2, generator=generator) * 600], 2)
@@ -57,9 +57,9 @@ def test_a_box_that_is_not_finite_pools_to_zeros():
 
 
 @given(st.lists(st.floats(10, 200), min_size=8, max_size=8), st.integers(0, 2))
-def test_deltas_between_inverts_apply_deltas(values, stage):
+def test_get_deltas_inverts_apply_deltas(values, stage):
     box, goal = torch.tensor(values).reshape(2, 2, 2).cumsum(1).reshape(2, 4)
-    assert_allclose(apply_deltas(box, deltas_between(box, goal, stage), stage), goal, atol=1e-3)
+    assert_allclose(apply_deltas(box, get_deltas(box, goal, stage), stage), goal, atol=1e-3)
 
 
 def test_both_poolings_send_the_same_gradient_to_the_pyramid():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torchvision.ops import nms
 
-from fsod_deploy.models.detic._centernet import cells_of
-from fsod_deploy.models.detic._nms import exact_nms, fixed_point_nms
-from fsod_deploy.models.detic._proposals import Limits, propose
+from fsod_deploy.models.detic.centernet import cells_of
+from fsod_deploy.models.detic.nms import exact_nms, fixed_point_nms
+from fsod_deploy.models.detic.proposals import Limits, propose
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -38,17 +38,17 @@ class Proposer(torch.nn.Module):
         super().__init__()
         self.cells, self.limits = cells, limits
 
-    def forward(self, heat, distances):
-        return tuple(propose(heat, distances, self.cells, self.limits))
+    def forward(self, heatmap, distances):
+        return tuple(propose(heatmap, distances, self.cells, self.limits))
 
 
-def in_a_graph(heat, distances, cells, limits):
+def in_a_graph(heatmap, distances, cells, limits):
     """Export with a batch of one, and run the whole batch."""
-    graph, names = io.BytesIO(), ["heat", "distances"]
+    graph, names = io.BytesIO(), ["heatmap", "distances"]
     options = {"input_names": names, "dynamic_axes": {name: {0: "batch"} for name in names}}
-    torch.onnx.export(Proposer(cells, limits), (heat[:1], distances[:1]), graph, dynamo=False, **options)
+    torch.onnx.export(Proposer(cells, limits), (heatmap[:1], distances[:1]), graph, dynamo=False, **options)
     session = onnxruntime.InferenceSession(graph.getvalue(), providers=["CPUExecutionProvider"])
-    return session.run(None, {"heat": heat.numpy(), "distances": distances.numpy()})
+    return session.run(None, {"heatmap": heatmap.numpy(), "distances": distances.numpy()})
 
 
 @pytest.mark.parametrize(("height", "width"), [(32, 64), (640, 640)])
@@ -57,11 +57,11 @@ def test_a_graph_gives_the_same_proposals(height, width):
     count, generator = len(cells.centres), torch.Generator().manual_seed(0)
     varied, flat = torch.randn(count, generator=generator), torch.zeros(count)
     sized, same = torch.rand(count, 4, generator=generator) * 3 + 10, torch.ones(count, 4)
-    pictures = [(varied, sized), (varied.round(), sized), (flat, 14 * same), (varied, 400 * same), (flat - 20, sized)]
-    heat, distances = map(torch.stack, zip(*pictures, strict=True))
+    images = [(varied, sized), (varied.round(), sized), (flat, 14 * same), (varied, 400 * same), (flat - 20, sized)]
+    heatmap, distances = map(torch.stack, zip(*images, strict=True))
 
-    wanted = propose(heat, distances, cells, LIMITS)
-    for found, expected in zip(in_a_graph(heat, distances, cells, LIMITS), wanted, strict=True):
+    wanted = propose(heatmap, distances, cells, LIMITS)
+    for found, expected in zip(in_a_graph(heatmap, distances, cells, LIMITS), wanted, strict=True):
         assert_allclose(found, expected, atol=1e-5)
     used = (wanted.scores > 0).sum(1)
     assert 0 < used[3] < used[0], "huge boxes use up the candidates"
@@ -70,21 +70,21 @@ def test_a_graph_gives_the_same_proposals(height, width):
 
 def test_a_graph_says_when_its_rounds_were_too_few():
     cells = cells_of(32, 640)
-    heat = torch.full((1, len(cells.centres)), -20.0)
-    heat[0, :80] = torch.linspace(2, 0, 80)  # a row of boxes, each of which overlaps only the next too much
-    distances = torch.full((*heat.shape, 4), 14.0)
+    heatmap = torch.full((1, len(cells.centres)), -20.0)
+    heatmap[0, :80] = torch.linspace(2, 0, 80)  # a row of boxes, each of which overlaps only the next too much
+    distances = torch.full((*heatmap.shape, 4), 14.0)
 
-    def settled(**limits):
-        return in_a_graph(heat, distances, cells, LIMITS._replace(**limits))[2].item()
+    def nms_converged(**limits):
+        return in_a_graph(heatmap, distances, cells, LIMITS._replace(**limits))[2].item()
 
-    assert settled() == 0
-    assert settled(rounds=81) == 1
-    assert settled(proposals=8) == 1
+    assert nms_converged() == 0
+    assert nms_converged(rounds=81) == 1
+    assert nms_converged(proposals=8) == 1
 
 
 def test_each_level_gives_a_limited_number_of_cells_with_a_least_size():
     cells = cells_of(64, 64)
-    heat = torch.linspace(1, 0, len(cells.centres))[None]
-    boxes, scores, _ = propose(heat, torch.zeros(*heat.shape, 4), cells, LIMITS._replace(per_level=2))
-    assert_allclose(scores[0], heat[0, [0, 1, 64, 65, 80, 81, 84, 85]].sigmoid().sqrt())
+    heatmap = torch.linspace(1, 0, len(cells.centres))[None]
+    boxes, scores, _ = propose(heatmap, torch.zeros(*heatmap.shape, 4), cells, LIMITS._replace(per_level=2))
+    assert_allclose(scores[0], heatmap[0, [0, 1, 64, 65, 80, 81, 84, 85]].sigmoid().sqrt())
     assert_allclose(boxes[0, 1], [12, 4, 12.01, 4.01], atol=1e-6)

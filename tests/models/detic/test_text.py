@@ -4,8 +4,8 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.models.detic._text import encode_phrases
+from fsod_deploy.errors import FsodError
+from fsod_deploy.models.detic.text import encode_phrases
 
 from . import standins
 

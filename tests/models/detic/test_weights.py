@@ -10,14 +10,14 @@ import timm
 import torch
 from numpy.testing import assert_allclose
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy._files import sha256_of
-from fsod_deploy.models._interface import BaseWeights
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.models.detic._backbones import BACKBONES
-from fsod_deploy.models.detic._checkpoint import read_checkpoint
-from fsod_deploy.models.detic._imagenet import imagenet_file, read_imagenet
-from fsod_deploy.models.detic._network import build
+from fsod_deploy.errors import FsodError
+from fsod_deploy.files import sha256_of
+from fsod_deploy.models.detic.backbones import BACKBONES
+from fsod_deploy.models.detic.checkpoint import read_checkpoint
+from fsod_deploy.models.detic.imagenet import imagenet_file, read_imagenet
+from fsod_deploy.models.detic.network import build
+from fsod_deploy.models.interface import BaseWeights
+from fsod_deploy.models.spec import NetworkSpec
 from tests.support import unavailable
 
 from . import standins
@@ -127,14 +127,14 @@ def test_imagenet_gives_timms_backbone_and_the_seed_gives_the_rest():
     first, again, other = network.state_dict(), from_imagenet(0).state_dict(), from_imagenet(1).state_dict()
     assert network.task_tensors() == {key for key in first if not key.startswith("trunk.backbone.")}
     assert all(torch.equal(first[key], again[key]) for key in first)
-    drawn = {key for key in first if not torch.equal(first[key], other[key])}
-    assert drawn == {key for key in network.task_tensors() if first[key].ndim > 1}
+    sampled = {key for key in first if not torch.equal(first[key], other[key])}
+    assert sampled == {key for key in network.task_tensors() if first[key].ndim > 1}
 
     reference = timm.create_model("resnet18").eval()
     reference.load_state_dict(safetensors.torch.load_file(imagenet_file("detic-r18")))
-    pictures = torch.randn(1, 3, 64, 96)
+    images = torch.randn(1, 3, 64, 96)
     with torch.no_grad():
-        assert_allclose(network.trunk.backbone(pictures)[2], reference.forward_features(pictures), atol=1e-4)
+        assert_allclose(network.trunk.backbone(images)[2], reference.forward_features(images), atol=1e-4)
     with pytest.raises(FsodError, match="no text encoder"):
         network.encode_text(["fish"])
 

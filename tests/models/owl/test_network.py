@@ -8,33 +8,31 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from torchvision.ops import box_convert
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.data._pictures import Size
-from fsod_deploy.models._catalog import PARTS, build_network
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.models.owl._grid import Grid
-from fsod_deploy.runtime._preprocess import preprocess
-from fsod_deploy.training._cache import trunk_inputs
+from fsod_deploy.data.images import Size
+from fsod_deploy.errors import FsodError
+from fsod_deploy.models.catalog import PARTS, build_network
+from fsod_deploy.models.owl.grid import Grid
+from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.runs.feature_cache import trunk_inputs
+from fsod_deploy.runtime.preprocessing import preprocess
 from tests.data.support import logged
 from tests.models.owl.tiny import real_owl, save_owl
 
 NAMES = ["bolt", "nut", "washer"]
 
 
-def scored(network, picture):
-    prepared = preprocess(picture, network.canvas)
+def scored(network, image):
+    prepared = preprocess(image, network.canvas)
     with torch.no_grad():
         result = network.head(network.trunk(*trunk_inputs([prepared], torch.device("cpu"))))
     return result.boxes[0] / torch.tensor([network.canvas.width, network.canvas.height] * 2), result.scores[0]
 
 
-def reference(source, picture, size=None):
+def reference(source, image, size=None):
     processor = tf.AutoProcessor.from_pretrained(source, backend="pil")
     model = tf.AutoModelForZeroShotObjectDetection.from_pretrained(source)
     options = {"size": size._asdict()} if size else {}
-    inputs = processor(
-        images=picture, text=[[f"a photo of a {name}" for name in NAMES]], return_tensors="pt", **options
-    )
+    inputs = processor(images=image, text=[[f"a photo of a {name}" for name in NAMES]], return_tensors="pt", **options)
     with torch.no_grad():
         outputs = model(**inputs, interpolate_pos_encoding=bool(size))
     return box_convert(outputs.pred_boxes[0], "cxcywh", "xyxy"), outputs.logits[0].sigmoid()
@@ -46,48 +44,48 @@ def zero_shot(network):
 
 
 @pytest.fixture
-def picture(workbench):
+def image(workbench):
     return Image.open(workbench.parent / "images" / "test-00.jpg")
 
 
-def test_the_real_owlvit_gives_transformers_own_boxes_and_scores(picture):
-    ours = scored(zero_shot(real_owl()), picture)
-    theirs = reference("google/owlvit-base-patch32", picture)
+def test_the_real_owlvit_gives_transformers_own_boxes_and_scores(image):
+    ours = scored(zero_shot(real_owl()), image)
+    theirs = reference("google/owlvit-base-patch32", image)
     assert theirs[1].max() > 0.05
     torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)  # twelve layers, added up in another order
 
 
 @pytest.mark.parametrize("size", [None, Size(96, 160)])
 @pytest.mark.parametrize(("name", "patch"), [("owlvit-b32", 32), ("owlvit-b16", 16)])
-def test_owlvit_equals_transformers_at_any_size(tmp_path, picture, name, patch, size):
+def test_owlvit_equals_transformers_at_any_size(tmp_path, image, name, patch, size):
     folder = save_owl(tmp_path, size=128, patch=patch)
     network = zero_shot(build_network(NetworkSpec(name, 3, *(size or ())), folder))
-    torch.testing.assert_close(scored(network, picture), reference(folder, picture, size), atol=1e-5, rtol=0)
+    torch.testing.assert_close(scored(network, image), reference(folder, image, size), atol=1e-5, rtol=0)
 
 
-def test_owlv2_equals_transformers_on_a_picture_that_is_only_padded(tmp_path, picture):
+def test_owlv2_equals_transformers_on_an_image_that_is_only_padded(tmp_path, image):
     folder = save_owl(tmp_path, "Owlv2", size=128)
-    network, picture = zero_shot(build_network(NetworkSpec("owlv2-b16", 3), folder)), picture.resize((128, 80))
-    torch.testing.assert_close(scored(network, picture), reference(folder, picture), atol=1e-5, rtol=0)
+    network, image = zero_shot(build_network(NetworkSpec("owlv2-b16", 3), folder)), image.resize((128, 80))
+    torch.testing.assert_close(scored(network, image), reference(folder, image), atol=1e-5, rtol=0)
 
 
-def test_owlv2_resizes_nearly_as_transformers_does(tmp_path, picture):
+def test_owlv2_resizes_nearly_as_transformers_does(tmp_path, image):
     """transformers shrinks in floating point behind a Gaussian blur, and a server has 8-bit pixels from Pillow."""
     folder = save_owl(tmp_path, "Owlv2", size=320)
     network = zero_shot(build_network(NetworkSpec("owlv2-b16", 3), folder))
-    for ours, theirs in zip(scored(network, picture), reference(folder, picture), strict=True):
+    for ours, theirs in zip(scored(network, image), reference(folder, image), strict=True):
         assert (ours - theirs).abs().mean() < 5e-3
 
 
-def test_a_tile_answers_as_that_part_of_the_picture_would_alone(tiny_owl, picture):
+def test_a_tile_answers_as_that_part_of_the_image_would_alone(tiny_owl, image):
     plain = zero_shot(build_network(NetworkSpec("owlvit-b32", 3), tiny_owl))
     tiled = zero_shot(build_network(NetworkSpec("owlvit-b32", 3, tile_rows=1, tile_columns=2), tiny_owl))
     for network in (plain, tiled):
         network.head.box_head.dense2.bias[2:] += 1.5  # large enough to reach the tile's edge
     assert tiled.canvas.padded == (192, 336)
-    picture = picture.resize((336, 192))
-    boxes, scores = (each[72:] for each in scored(tiled, picture))
-    alone_boxes, alone_scores = scored(plain, picture.crop((144, 0, 336, 192)))
+    image = image.resize((336, 192))
+    boxes, scores = (each[72:] for each in scored(tiled, image))
+    alone_boxes, alone_scores = scored(plain, image.crop((144, 0, 336, 192)))
     shifted = alone_boxes * 192 + torch.tensor([144, 0, 144, 0])
     torch.testing.assert_close(boxes * torch.tensor([336, 192] * 2), shifted, atol=1e-3, rtol=0)
     cut = alone_boxes[:, 0] <= 0.01

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from fsod_deploy.models._catalog import build_network
-from fsod_deploy.models._spec import NetworkSpec
-from fsod_deploy.models._targets import Target
-from fsod_deploy.models.owl._matching import match
-from fsod_deploy.models.owl._whitening import WhitenedLinear
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.owl.matching import match
+from fsod_deploy.models.owl.whitening import WhitenedLinear
+from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.models.targets import Target
 
 NONE = torch.zeros(3, dtype=torch.bool)
 
@@ -26,7 +26,8 @@ def features():
 
 
 def backward(network, target):
-    losses = network.head.losses([network.head.prepare(features(), target)], [target], torch.Generator())
+    losses = network.head.losses([network.head.prepare(features(), target)], [target], [torch.Generator()])
+    losses = {name: loss.mean for name, loss in losses.items()}
     sum(losses.values()).backward()
     return losses
 
@@ -38,9 +39,9 @@ def test_a_masked_class_gets_exactly_zero_gradient(network):
     assert gradients.any(dim=1).tolist() == [True, True, False]
 
 
-def test_a_picture_without_boxes_or_negatives_costs_nothing(network):
+def test_an_image_without_boxes_or_negatives_costs_nothing(network):
     losses = backward(network, Target(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64), NONE, NONE))
-    assert {name: loss.item() for name, loss in losses.items()} == {"class": 0, "box": 0}
+    assert {name: loss.item() for name, loss in losses.items()} == {"loss_cls": 0, "loss_box_reg": 0}
 
 
 def test_each_box_gets_one_patch_per_view_and_its_duplicates_are_left_out():
@@ -48,14 +49,14 @@ def test_each_box_gets_one_patch_per_view_and_its_duplicates_are_left_out():
         [[0, 0, 10, 8], [0, 0, 10, 6], [50, 50, 60, 60], [0, 0, 10, 10], [0, 0, 10, 9], [80, 0, 90, 9.0]]
     )
     target = Target(torch.tensor([[0, 0, 10, 10.0], [30, 30, 35, 35]]), torch.tensor([1, 2]), NONE, NONE)
-    usable, chances = torch.tensor([True, True, True, False, True, True]), torch.zeros(6, 3)
-    matched = match(boxes, chances, usable, 3, target)
+    usable, probs = torch.tensor([True, True, True, False, True, True]), torch.zeros(6, 3)
+    matched = match(boxes, probs, usable, 3, target)
     assert matched["labels"].tolist() == [1, 3, 3, 3, 1, 3]
-    assert matched["qualities"].tolist() == pytest.approx([0.8, 0, 0, 0, 0.9, 0])
+    assert matched["ious"].tolist() == pytest.approx([0.8, 0, 0, 0, 0.9, 0])
     assert matched["duplicates"].tolist() == [[1, 1]]
-    assert matched["pulls"].tolist() == pytest.approx([1 / 3, 1 / 3, 0, 0, 1 / 3, 0])
-    chances[1, 1] = 0.9
-    assert match(boxes, chances, usable, 3, target)["labels"].tolist() == [3, 1, 3, 3, 1, 3]
+    assert matched["box_weights"].tolist() == pytest.approx([1 / 3, 1 / 3, 0, 0, 1 / 3, 0])
+    probs[1, 1] = 0.9
+    assert match(boxes, probs, usable, 3, target)["labels"].tolist() == [3, 1, 3, 3, 1, 3]
 
 
 def test_whitened_features_have_unit_length_and_constant_ones_stay_finite():

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers as tf
 
-from fsod_deploy._errors import FsodError
-from fsod_deploy.models._catalog import build_network
-from fsod_deploy.models._spec import NetworkSpec
+from fsod_deploy.errors import FsodError
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.spec import NetworkSpec
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 

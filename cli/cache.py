@@ -1,0 +1,37 @@
+"""fsod-deploy cache"""
+
+import click
+
+from fsod_deploy.api import KINDS, clear, usage
+
+from .shared import json_option, print_json, print_table
+
+
+@click.group("cache", invoke_without_command=True)
+@json_option
+@click.pass_context
+def command(context: click.Context, as_json: bool) -> None:
+    """Show what is cached, or clear it.
+
+    FSOD_DEPLOY_CACHE moves the cache. Models from Hugging Face are in that library's own: see `hf cache --help`.
+    """
+    if context.invoked_subcommand:
+        return
+    found = {kind: usage(kind) for kind in KINDS}
+    if as_json:
+        print_json({kind: one._asdict() | {"path": str(one.path)} for kind, one in found.items()})
+    else:
+        print_table(("Folder", "Files", "MB"), [(one.path, one.files, one.bytes / 1e6) for one in found.values()])
+
+
+@command.command("clear")
+@click.argument("kinds", nargs=-1, type=click.Choice(list(KINDS)))
+def _clear(kinds: tuple[str, ...]) -> None:
+    """Delete the trunk features, or the kinds that you name.
+
+    Features are computed again when they are needed. Weights are Detic's checkpoints, which its runs need. Images
+    are those that LabelMe files embed, and come back when those files are read again.
+    """
+    for kind in kinds or ("features",):
+        freed = clear(kind)
+        click.echo(f"Deleted {freed.files:,} files, {freed.bytes / 1e6:,.1f} MB, from {freed.path}.")

@@ -1,0 +1,60 @@
+"""fsod-deploy finetune"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from .shared import PATH, device_option, images_option, json_option, print_json, print_table
+from .training_options import NEGATIVES, training_options
+
+if TYPE_CHECKING:
+    from fsod_deploy import Run
+
+_SOURCES = {
+    "cross-validation": "by cross-validation on the shots",
+    "validation": "on the validation set",
+    "training": "on training images, so too hopeful",
+}
+
+
+@click.command("finetune")
+@click.argument("data", type=PATH)
+@click.option("--out", type=PATH, required=True, metavar="RUN", help="The folder to make.")
+@click.option("--shots", type=click.IntRange(min=1), metavar="K", help="Boxes to draw per class. [default: use all]")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="For the draw and training. [default: 0]")
+@click.option("--negatives", type=click.Choice(NEGATIVES), help="What an image lacks. [default: pseudo]")
+@training_options
+@images_option
+@device_option
+@click.option("--overwrite", is_flag=True, help="Replace an existing run.")
+@json_option
+def command(data: Path, out: Path, as_json: bool, **options: Any) -> None:
+    """Fine-tune a detector on a few labelled boxes per class.
+
+    DATA is an annotation file or a dataset's folder, whose training set is trained on and whose validation set, if
+    it has one and --shots is not given, chooses the settings.
+    """
+    import shlex
+
+    from fsod_deploy import finetune
+
+    run = finetune(data, out, **options)
+    if as_json:
+        print_json({"run": str(run.path), "model": run.model, "classes": run.classes} | run.metrics)
+        return
+    if "after" in run.metrics:
+        print_gains(run)
+        click.echo(f"Open {out / 'report.html'} to see where it fails, and what to label next.")
+    click.echo(f"Wrote {out}. Next: fsod-deploy export {shlex.quote(str(out))} --out model_repository")
+
+
+def print_gains(run: "Run") -> None:
+    before, after = run.metrics["before"] or {"per_class": {}}, run.metrics["after"]
+    rows = [
+        (name, before["per_class"].get(name), after["per_class"].get(name), f"{threshold:.2f}")
+        for name, threshold in run.metrics["thresholds"].items()
+    ]
+    print_table(("Class", "AP before", "AP after", "Threshold"), rows)
+    start = f"{before['ap']:.1f} before and " if "ap" in before else ""
+    click.echo(f"\nAP {start}{after['ap']:.1f} after, {_SOURCES[run.metrics['measured_on']]}.")

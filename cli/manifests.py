@@ -1,0 +1,26 @@
+"""fsod-deploy manifests"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .shared import PATH
+
+
+@click.command("manifests", context_settings={"show_default": True})
+@click.argument("repository", metavar="REPO", type=PATH)
+@click.option("--image", required=True, metavar="NAME:TAG", help="The image built from the project's Dockerfile.")
+@click.option("--for", "platform", type=click.Choice(["kubernetes", "compose"]), default="kubernetes")
+@click.option("--name", default="fsod-deploy", help="Of the deployment, its service, and the volume claim NAME-models.")
+@click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda")
+@click.option(
+    "--engines/--no-engines", default=None, help="Build TensorRT plans at start-up. [default: if REPO has plans]"
+)
+@click.option("--live", is_flag=True, help="Follow changes to the repository. Not with --engines.")
+@click.option("--replicas", type=(click.IntRange(min=1),) * 2, default=(2, 8), metavar="LEAST MOST")
+def command(repository: Path, platform: str, **options: Any) -> None:
+    """Print Kubernetes manifests, or a Compose file, that serve a repository."""
+    from fsod_deploy.serving import render
+
+    click.echo(render(platform, repository, **options), nl=False)

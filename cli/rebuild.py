@@ -1,0 +1,29 @@
+"""fsod-deploy rebuild"""
+
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from .shared import PATH, images_option
+
+
+@click.command("rebuild")
+@click.argument("repository", metavar="REPO", type=PATH)
+@click.option(
+    "--out", type=PATH, metavar="REPO", help="Write here, and only read REPO. [default: new versions in REPO]"
+)
+@click.option("--format", type=click.Choice(["tensorrt", "onnx"]), default="tensorrt", show_default=True)
+@click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: generated images]")
+@images_option
+def command(
+    repository: Path, out: Path | None, format: Literal["tensorrt", "onnx"], check: Path | None, images: Path | None
+) -> None:
+    """Build every task's TensorRT plans for this machine, and check them against the stored ONNX graphs."""
+    from fsod_deploy.data import read_dataset
+    from fsod_deploy.export import rebuild
+
+    dataset = read_dataset(check, images, role="test") if check else None
+    for built in rebuild(repository, out or repository, format, dataset):
+        matched = f"{built.parity['matched']} of {built.parity['compared']} detections match"
+        click.echo(f"Wrote {built.path}, version {built.record.version}. Parity holds: {matched}.")

@@ -1,0 +1,49 @@
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .shared import PATH, device_option
+
+_PORT = click.IntRange(0, 65535)
+
+
+@click.command("serve", context_settings={"show_default": True})
+@click.argument("repository", metavar="REPO", type=PATH)
+@click.option("--host", default="127.0.0.1", help="The address to listen on. 0.0.0.0 lets other machines in.")
+@click.option("--http-port", type=_PORT, default=8000, metavar="PORT", help="0 picks a free port.")
+@click.option("--grpc-port", type=_PORT, default=8001, metavar="PORT", help="0 picks a free port.")
+@click.option("--metrics-port", type=_PORT, default=8002, metavar="PORT", help="0 picks a free port.")
+@click.option("--live", is_flag=True, help="Follow exports, rollbacks and removals in REPO, without a restart.")
+@click.option("--max-queue", type=click.IntRange(1, 100_000), default=64, metavar="N", help="Requests that may wait.")
+@click.option(
+    "--grace", type=click.IntRange(1, 3600), default=30, metavar="S", help="For requests in flight to finish."
+)
+@device_option
+def command(repository: Path, **options: Any) -> None:
+    """Serve a model repository on Triton.
+
+    It runs until Ctrl-C or SIGTERM. A second Ctrl-C does not wait for requests in flight.
+    """
+    from fsod_deploy.serving import Server
+
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    click.echo("Starting Triton.", err=True)
+    with suppress(KeyboardInterrupt), Server(repository, **options) as server:
+        lines = [f"Serving {repository} on {server.device}{', and following its changes' * options['live']}."]
+        lines += [f"  {url}/{task}" for task in server.tasks for url in (server.http_url, server.grpc_url)]
+        lines += [f"  {server.metrics_url}", "", "Try it on an image:", f"  {_curl(server.http_url, server.tasks[0])}"]
+        click.echo("\n".join(lines))
+        try:
+            server.wait()
+        except KeyboardInterrupt:
+            click.echo("Stopping.", err=True)
+
+
+def _curl(url: str, task: str) -> str:
+    """The image goes through a pipe, because a photograph is longer than an argument may be."""
+    body = """'{"inputs":[{"name":"image","datatype":"BYTES","shape":[1,1],"data":["%s"]}]}'"""
+    return f"""printf {body} "$(base64 < photo.jpg | tr -d '\\n')" | curl -sS -d @- {url}/v2/models/{task}/infer"""

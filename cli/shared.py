@@ -1,0 +1,99 @@
+"""Options and output that several commands have."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+if TYPE_CHECKING:
+    from fsod_deploy.data import LabelMapping
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+# Stays text, as it may be an address, and completes as a path in a shell.
+PLACE = click.Path(readable=False)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+images_option = click.option("--images", type=PATH, metavar="DIR", help="Where DATA's images are, if not beside it.")
+device_option = click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), help="Where to compute. [default: the GPU, if there is one]"
+)
+precision_option = click.option(
+    "--precision", type=click.Choice(["fp32", "fp16"]), help="For a run. fp16 needs a GPU. [default: fp32]"
+)
+
+
+def _renames(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
+    renames: dict[str, str] = {}
+    for pair in pairs:
+        old, _, new = (word.strip() for word in pair.rpartition("="))
+        if not old or not new or renames.setdefault(old, new) != new:
+            raise click.BadParameter(f"write OLD=NEW, once for each OLD; got {pair!r}")
+    return renames or None
+
+
+def _given(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
+    return values or None
+
+
+def label_mapping_options(command: F) -> F:
+    """The flags of `LabelMapping`, under its fields' names. A flag that is not given is None."""
+    for *names, metavar, text in (
+        ("--complete-image", "complete_images", "PATTERN", "These images are fully labelled, for every class."),
+        ("--complete-class", "complete_classes", "NAME", "This class is fully labelled, in every image."),
+        ("--drop", "NAME", "Leave this class out."),
+        ("--rename", "OLD=NEW", "Rename a class, or merge it into another."),
+    ):
+        callback = _renames if names == ["--rename"] else _given
+        option = click.option(*names, multiple=True, callback=callback, metavar=metavar, help=f"{text} Repeatable.")
+        command = option(command)
+    return command
+
+
+def label_mapping_of(flags: Mapping[str, Any]) -> "LabelMapping":
+    from fsod_deploy.data import LabelMapping
+
+    return LabelMapping(**{name: value for name, value in flags.items() if value})
+
+
+class CommaList(click.ParamType[tuple[Any, ...]]):
+    """Values such as `1,4,8`, as a tuple without repeats."""
+
+    name = "list"
+
+    def __init__(self, item: click.ParamType[Any] = click.STRING) -> None:
+        self._item = item
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[Any, ...]:
+        if isinstance(value, tuple):
+            return value
+        words = [word.strip() for word in value.split(",") if word.strip()]
+        if not words:
+            self.fail("give at least one value", param, ctx)
+        return tuple(dict.fromkeys(self._item.convert(word, param, ctx) for word in words))
+
+
+def print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is text, the others are figures. Cells are never read as markup."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for position, title in enumerate(header):
+        table.add_column(title, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)

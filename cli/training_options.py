@@ -1,0 +1,47 @@
+"""The recipe flags that `finetune` and `study` share. A flag that is not given is None."""
+
+import click
+
+from fsod_deploy.models import DEFAULT_MODEL, FAMILIES
+
+from .shared import PATH, CommaList, F, label_mapping_options
+
+NEGATIVES = ("pseudo", "naive", "fed", "inverse-fed", "declared")
+
+_OPTIONS = (
+    click.option("--model", type=click.Choice(list(FAMILIES)), help=f"[default: {DEFAULT_MODEL}]"),
+    click.option("--weights", metavar="PATH|RUN|imagenet", help="Where to start. [default: the published weights]"),
+    click.option("--class-vectors", metavar="FILE.npy", help="One row per class, in order of category id."),
+    click.option(
+        "--classifier",
+        type=click.Choice(["text", "linear", "cosine"]),
+        help="Class vectors from text, or TFA's, learned from scratch. [default: text]",
+    ),
+    click.option(
+        "--teacher",
+        "teachers",
+        multiple=True,
+        callback=lambda context, parameter, names: names or None,
+        metavar="NAME",
+        help="For pseudo: zero-shot, naive, a run, a COCO results file or hf:NAME. Repeat it for a vote. "
+        "[default: zero-shot]",
+    ),
+    click.option(
+        "--train",
+        type=CommaList(),
+        metavar="PART,...",
+        help="Any of backbone, last-blocks (OWL), rpn and roi (Detic), box, projection and classifier; or all; "
+        "or auto. [default: the head]",
+    ),
+    click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Training steps; 0 gives zero-shot."),
+    click.option("--size", metavar="HxW", help="The canvas. [default: 640x640 for Detic, and OWL's own]"),
+    click.option("--val", metavar="DATA", help="Labels to choose settings on. [default: DATA's own, or folds]"),
+    click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe. Flags override it."),
+)
+
+
+def training_options(command: F) -> F:
+    command = label_mapping_options(command)
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command

@@ -1,0 +1,15 @@
+from .api import export as export
+from .api import finetune as finetune
+from .api import load as load
+from .api import load_tasks as load_tasks
+from .errors import BusyError as BusyError
+from .errors import FsodError as FsodError
+from .errors import ImageError as ImageError
+from .errors import ParityError as ParityError
+from .runs import Run as Run
+from .runtime import Detection as Detection
+from .runtime import Detections as Detections
+from .runtime import Detector as Detector
+from .runtime import TaskGroup as TaskGroup
+from .serving import Connection as Connection
+from .version import __version__ as __version__

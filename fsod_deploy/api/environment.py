@@ -1,0 +1,124 @@
+"""What this machine can run, and how to close each gap."""
+
+import os
+import platform
+import shutil
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import FsodError
+from ..files import cache_root
+from ..runtime import first_gpu, processor_name, usable_cores
+from ..version import __version__
+from .storage import KINDS, usage
+
+_LITTLE_ROOM = 2e9
+
+
+class Finding(NamedTuple):
+    name: str
+    found: str
+    fix: str | None = None
+
+
+def examine() -> list[Finding]:
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "Machine": _machine,
+        "PyTorch": _pytorch,
+        "ONNX Runtime": _onnx_runtime,
+        "TensorRT": _tensorrt,
+        "Triton": _triton,
+        "detectron2": _detectron2,
+        "Weights": _weights,
+        "Cache": _cache,
+    }
+    findings: list[Finding] = []
+    for name, check in checks.items():
+        try:
+            findings += check()
+        except FsodError as error:
+            found, _, fix = str(error).partition(". ")
+            findings.append(Finding(name, found, fix or found))
+        except (ImportError, OSError, RuntimeError) as error:
+            findings.append(Finding(name, f"broken ({error})", "Install fsod-deploy again, in a new environment."))
+    return findings
+
+
+def _machine() -> Iterator[Finding]:
+    yield Finding("fsod-deploy", f"{__version__}, on Python {platform.python_version()}")
+    yield Finding("CPU", f"{processor_name()}, {usable_cores()} usable cores")
+    if gpu := first_gpu():
+        yield Finding("GPU", f"{gpu.name}, compute capability {gpu.capability}")
+    else:
+        fix = "Everything but TensorRT and FP16 runs on the CPU. If there is an NVIDIA card, check nvidia-smi."
+        yield Finding("GPU", "none", fix)
+
+
+def _pytorch() -> Iterator[Finding]:
+    import torch
+    import torchvision
+
+    usable = torch.cuda.is_available()
+    found = f"{torch.__version__} with torchvision {torchvision.__version__}, on the {'GPU' if usable else 'CPU'}"
+    fix = "It cannot use the GPU. Update the driver, or install the build of torch for the driver's CUDA."
+    yield Finding("PyTorch", found, fix if first_gpu() and not usable else None)
+
+
+def _onnx_runtime() -> Iterator[Finding]:
+    from ..runtime import working_providers
+
+    version, providers = working_providers()
+    yield Finding("ONNX Runtime", f"{version}, with {', '.join(providers)}")
+
+
+def _tensorrt() -> Iterator[Finding]:
+    from ..runtime import import_cudart, import_tensorrt
+
+    version = import_tensorrt().__version__
+    import_cudart()
+    yield Finding("TensorRT", version, None if first_gpu() else "It needs an NVIDIA GPU.")
+
+
+def _triton() -> Iterator[Finding]:
+    from ..serving import find_triton
+
+    triton = find_triton()
+    yield Finding("Triton", f"{'embedded' if triton.embedded else 'on PATH'}: {triton.binary}")
+
+
+def _detectron2() -> Iterator[Finding]:
+    fix = "It is only needed to read its dataset catalogue: conda install -c conda-forge detectron2"
+    yield Finding("detectron2", "installed") if find_spec("detectron2") else Finding("detectron2", "not installed", fix)
+
+
+def _weights() -> Iterator[Finding]:
+    from ..models import BACKBONES, LOCAL_FILE, VARIANTS, cached_folder, checkpoint_path, text_weights_at_hand
+
+    for name, backbone in BACKBONES.items():
+        path = checkpoint_path(backbone.url)
+        yield _cached(name, path.is_file(), f"put {backbone.url} in {path.parent}")
+    yield _cached("Detic's CLIP", text_weights_at_hand(), f"set {LOCAL_FILE} to its file, or pass --class-vectors")
+    for name, variant in VARIANTS.items():
+        yield _cached(
+            name, bool(cached_folder(variant.repository)), f"pass a copy of {variant.repository} with --weights"
+        )
+
+
+def _cached(name: str, there: bool, offline: str) -> Finding:
+    if there:
+        return Finding(name, "cached")
+    return Finding(name, "not cached", f"Its first use downloads it. Without a network, {offline}.")
+
+
+def _cache() -> Iterator[Finding]:
+    root = cache_root().absolute()
+    home: Path = next(folder for folder in (root, *root.parents) if folder.exists())
+    free, used = shutil.disk_usage(home).free, sum(usage(kind).bytes for kind in KINDS)
+    fix = None
+    if not home.is_dir() or not os.access(home, os.W_OK):
+        fix = "It cannot be written. Set FSOD_DEPLOY_CACHE to another folder."
+    elif free < _LITTLE_ROOM:
+        fix = "Its disk is nearly full. Run `fsod-deploy cache clear`, or set FSOD_DEPLOY_CACHE to another disk."
+    yield Finding("Cache", f"{root}: {used / 1e9:.1f} GB used, {free / 1e9:.0f} GB free", fix)

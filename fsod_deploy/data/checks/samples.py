@@ -1,0 +1,191 @@
+"""From what a file says about its images to checked samples. Every format's reader ends here."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import ImageError
+from ...progress import track
+from ..dataset import Sample
+from ..formats.coco import CONVENTION as COCO_CONVENTION
+from ..formats.records import Content, Entry
+from ..images import Size, exif_orientation, read_image
+from ..problems import Problems
+
+_SLACK = 1.5  # pixels: rounding, and tools that count from 1, overshoot an edge by this much
+_MANY_IMAGES = 2000
+
+
+class _Measured(NamedTuple):
+    size: Size  # upright
+    digest: bytes | None
+
+
+def check_entries(content: Content, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
+    """Open every image, and bring its boxes into its upright pixels."""
+    entries = content.entries
+    paths = list(dict.fromkeys(entry.path for entry in entries))
+    with ThreadPoolExecutor(4) as pool:
+        measured = pool.map(_measure, paths)
+        if len(paths) > _MANY_IMAGES:
+            measured = track(measured, "Checking images", len(paths))
+        images = dict(zip(paths, measured, strict=True))
+
+    samples = []
+    for entry in entries:
+        found = images[entry.path]
+        if not isinstance(found, ImageError):
+            samples.append(replace(_sample(entry, found.size, problems), digest=found.digest))
+            continue
+        if need_images or entry.size is None:
+            _report(found, entry, problems)
+        samples.append(_sample(entry, entry.size, problems))
+    _check_units(content, samples, problems)
+    return tuple(samples)
+
+
+def _measure(path: Path) -> _Measured | ImageError:
+    """Only decoding shows a truncated file. A JPEG's smallest scale, an eighth, also tells it from other images."""
+    try:
+        image, size = read_image(path, lambda size: Size(*(max(side // 8, 1) for side in size)))
+    except ImageError as error:
+        return error
+    blank = image.getcolors(1) is not None  # such images stand in for others, and are not copies of each other
+    return _Measured(size, None if blank else hashlib.sha256(f"{size}".encode() + image.tobytes()).digest())
+
+
+def _report(error: ImageError, entry: Entry, problems: Problems) -> None:
+    if isinstance(error.__context__, FileNotFoundError):
+        problems.error(
+            "missing image",
+            f"image {entry.path} is missing. Restore it, give its folder with --images, "
+            "or remove it and its boxes from the file.",
+        )
+    else:
+        problems.error("unreadable image", str(error))
+
+
+def _sample(entry: Entry, size: Size | None, problems: Problems) -> Sample:
+    labels = entry.labels
+    boxes = np.array([label.box for label in labels], np.float64).reshape(-1, 4)
+    classes = np.array([label.class_index for label in labels], np.int64)
+    crowd = np.array([label.crowd for label in labels], np.bool_)
+    areas = np.array([label.area or math.nan for label in labels], np.float64)
+    if size is not None and entry.size not in (None, size):
+        boxes, growth = _reframe(boxes, entry, size, problems)
+        areas *= growth
+
+    limits = np.array([size.width, size.height] * 2) if size else np.inf
+    inside = boxes.clip(0, limits)
+    usable = np.isfinite(boxes).all(axis=1) & (inside[:, 2:] > inside[:, :2]).all(axis=1)
+    where = entry.path.name + (f" ({_text(size)})" if size else "")
+    for row in np.flatnonzero(~usable):
+        x1, y1, x2, y2 = labels[row].box
+        fault = "is not four finite numbers"
+        if np.isfinite(labels[row].box).all():
+            fault = "lies outside the image" if x2 > x1 and y2 > y1 else "has no width or height"
+        problems.warn(
+            "broken box",
+            f"{labels[row].name} in {where} {fault}. It is left out, and its class counts as not fully "
+            "labelled in that image. Fix or delete the box.",
+        )
+    for row in np.flatnonzero(usable & (np.abs(boxes - inside) > _SLACK).any(axis=1)):
+        problems.warn(
+            "clipped box", f"{labels[row].name} reaches outside {where} and is cut at the edge. Check the box."
+        )
+
+    boxes, areas = inside[usable], areas[usable]
+    areas = np.where(np.isfinite(areas) & (areas > 0), areas, (boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+    if contradicted := entry.absent.intersection(classes.tolist()):
+        label = next(label for label in labels if label.class_index in contradicted)
+        problems.warn(
+            "boxed and absent",
+            f"{label.name} is of a class that {where} declares absent. The box is believed. Remove one of the two.",
+        )
+    partial = entry.partial.union(classes[~usable].tolist())
+    height, width = size or (0, 0)
+    absent = entry.absent - contradicted - partial
+    return Sample(entry.id, entry.path, width, height, boxes, classes[usable], crowd[usable], areas, absent, partial)
+
+
+def _reframe(
+    boxes: NDArray[np.float64], entry: Entry, size: Size, problems: Problems
+) -> tuple[NDArray[np.float64], float]:
+    """Boxes for an image whose declared size is not its upright one, and the factor on their areas."""
+    declared = entry.size or size
+    differs = f"{entry.path.name} is declared as {_text(declared)} but is {_text(size)}"
+    if declared == (size.width, size.height) and (orientation := exif_orientation(entry.path)) >= 5:
+        if not _fit(boxes, declared) and _fit(boxes, size):
+            problems.warn(
+                "turned image",
+                f"{differs} after its EXIF rotation. Its boxes only fit the upright image, and are kept. "
+                "Swap its width and height in the file.",
+            )
+            return boxes, 1.0
+        problems.warn(
+            "turned boxes",
+            f"{differs} after its EXIF rotation, so its boxes are turned with it. "
+            "If they were drawn on the upright image, swap its width and height in the file.",
+        )
+        return _turn(boxes, orientation, size), 1.0
+
+    across, down = size.width / declared.width, size.height / declared.height
+    if abs(across - down) <= (1 + max(across, down)) / min(declared):  # either size may be rounded by a pixel
+        problems.warn(
+            "resized image",
+            f"{differs}, so its boxes are scaled with it. If they were drawn at {_text(size)}, "
+            "correct its width and height in the file.",
+        )
+        return boxes * np.array([across, down] * 2), across * down
+    problems.error(
+        "other image",
+        f"{differs}, which is another shape. Restore the image that was labelled, or correct its width and height.",
+    )
+    return boxes, 1.0
+
+
+def _turn(boxes: NDArray[np.float64], orientation: int, upright: Size) -> NDArray[np.float64]:
+    """From stored to upright pixels. Orientations 5 to 8 swap the axes, then mirror none, x, both or y."""
+    turned = boxes[:, [1, 0, 3, 2]]
+    if orientation in (6, 7):
+        turned[:, [0, 2]] = upright.width - turned[:, [2, 0]]
+    if orientation in (7, 8):
+        turned[:, [1, 3]] = upright.height - turned[:, [3, 1]]
+    return turned
+
+
+def _fit(boxes: NDArray[np.float64], size: Size) -> bool:
+    return not (boxes[:, 2:] > np.array([size.width, size.height]) + _SLACK).any()
+
+
+def _check_units(content: Content, samples: Sequence[Sample], problems: Problems) -> None:
+    """Refuse a file whose boxes are all in another convention, which box-by-box warnings would let through."""
+    boxes = np.array([label.box for entry in content.entries for label in entry.labels]).reshape(-1, 4)
+    finite = boxes[np.isfinite(boxes).all(axis=1)]
+    doubtful = sum(len(problems.warnings.get(kind, ())) for kind in ("broken box", "clipped box"))
+    if len(boxes) and not any(len(sample.boxes) for sample in samples):
+        first = problems.warnings["broken box"][0].removeprefix(f"{problems.source}: ").partition(" It is left")[0]
+        problems.error("units", f"none of its boxes is usable: {first} Write each as {content.convention}.")
+    elif len(finite) and finite.max() <= 2 and (finite % 1).any():
+        problems.error("units", f"its boxes look like fractions of the image. Write {content.convention}.")
+    elif (
+        content.convention == COCO_CONVENTION
+        and doubtful >= max(5, len(boxes) / 5)
+        and (finite[:, 2:] > 2 * finite[:, :2]).all()
+    ):
+        problems.error(
+            "units",
+            f"its boxes look like [x1, y1, x2, y2], and {doubtful:,} of them leave their images. "
+            "Write [x, y, width, height].",
+        )
+
+
+def _text(size: Size) -> str:
+    return f"{size.width}x{size.height}"

@@ -1,0 +1,1 @@
+"""Finding files, and parsing the JSON, XML, YAML and text in them."""

@@ -1,0 +1,97 @@
+"""Loading the JSON, XML, YAML and text that a user wrote, and saying what is wrong with it. No loader runs code."""
+
+import json
+import reprlib
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
+
+import webencodings
+from defusedxml import DefusedXmlException, ElementTree
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from ...errors import FsodError
+
+MAX_BYTES = {"JSON": 2_000_000_000, "XML": 50_000_000, "text": 50_000_000, "YAML": 1_000_000}
+YAML_NULLS = ("", "null", "~", "None")
+_MOST_OPEN_BRACKETS = 200
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(_read(path, "JSON"))
+    except UnicodeDecodeError as error:
+        raise FsodError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as JSON in UTF-8.") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        raise FsodError(f"{path} is not valid JSON ({error}). Fix it there, or export it again.") from None
+
+
+def load_xml(path: Path) -> Element:
+    try:
+        return ElementTree.fromstring(_read(path, "XML").lstrip())
+    except DefusedXmlException:
+        raise FsodError(f"{path} declares XML entities, which are not read. Write their text in full.") from None
+    except (ParseError, ValueError, LookupError) as error:  # the last two are for its declared encoding
+        raise FsodError(f"{path} is not valid XML ({error}). Fix it there, and save it as UTF-8.") from None
+
+
+def load_yaml(path: Path) -> Any:
+    """Every value is text, so that a class named `no` or `1.10` keeps its name."""
+    content = _read(path, "YAML")
+    brackets = (1 if byte in b"[{" else -1 for byte in content if byte in b"[]{}")
+    if max(accumulate(brackets), default=0) > _MOST_OPEN_BRACKETS:  # the parser would take long to find that out
+        raise _too_deep(path)
+    try:
+        return YAML(typ="base", pure=True).load(content)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except YAMLError as error:
+        raise FsodError(f"{_yaml_fault(path, error)} Save it as YAML in UTF-8, indented with spaces.") from None
+
+
+def load_lines(path: Path) -> list[str]:
+    """UTF-8, or UTF-16 with its byte order mark."""
+    try:
+        text, _ = webencodings.decode(_read(path, "text"), "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        raise FsodError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    return [line.strip() for line in text.splitlines()]
+
+
+def _yaml_fault(path: Path, error: YAMLError) -> str:
+    line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
+    return f"{path}{line}: {' '.join(str(getattr(error, 'problem', error)).split())}."
+
+
+def first_fault(error: ValidationError) -> str:
+    """The field, its value and what was expected."""
+    fault = error.errors()[0]
+    if not fault["loc"]:
+        return f"is {reprlib.repr(fault['input'])}, not an object"
+    if fault["type"] == "missing" and len(fault["loc"]) == 1:
+        return f'has no "{fault["loc"][0]}"'
+    return f'has {reprlib.repr(fault["input"])} in "{fault["loc"][0]}" ({fault["msg"].lower()})'
+
+
+def _read(path: Path, kind: str) -> bytes:
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES[kind]:
+            raise FsodError(
+                f"{path} has {size:,} bytes, and the most for {kind} is {MAX_BYTES[kind]:,}. Divide it, or check "
+                "that it is an annotation file."
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise FsodError(f"{path} cannot be read ({error.strerror}). Check the path and its permissions.") from None
+    if not content and kind != "text":
+        raise FsodError(f"{path} is empty. Export it again.")
+    return content
+
+
+def _too_deep(path: Path) -> FsodError:
+    return FsodError(f"{path} is nested hundreds of levels deep. Check that it is the right file.")

@@ -1,0 +1,231 @@
+"""The reader of COCO JSON, with LVIS's federated fields."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AliasPath,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+)
+
+from ...errors import FsodError, check_format_version
+from ..dataset import Category
+from ..files.documents import first_fault
+from ..files.image_paths import find_images, usual_folders
+from ..images import Size
+from ..problems import Problems, listed
+from .records import NO_BOX, Box, Content, Entry, Label, check_class_count, clean_name, turned_about_centre
+
+FORMAT_VERSION = 1
+MARKER = "fsod_deploy"  # the key in "info" under which a split describes itself
+CONVENTION = "[x, y, width, height] in pixels"
+
+_Name = Annotated[str, Field(min_length=1), AfterValidator(clean_name)]
+_Blank = BeforeValidator(lambda value: None if value == "" else value)
+_Count = Annotated[Annotated[int, Field(ge=0)] | None, _Blank]
+_BBOX = TypeAdapter(tuple[float, float, float, float])
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(str_strip_whitespace=True)
+
+
+class _Category(_Record):
+    id: int
+    name: Annotated[_Name, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+    supercategory: Any = None
+    image_count: _Count = None
+    instance_count: _Count = None
+    frequency: Literal["f", "c", "r"] | None = None
+
+
+class _Image(_Record):
+    id: int | str
+    file_name: str | None = None
+    coco_url: str | None = None
+    width: _Count = None
+    height: _Count = None
+    neg_category_ids: list[int] | None = None
+    not_exhaustive_category_ids: list[int] | None = None
+
+
+def _or_zero(value: Any, parse: Callable[[Any], float]) -> float:
+    """An attribute that is no number is the user's own, and not CVAT's angle."""
+    try:
+        return parse(value)
+    except ValidationError:
+        return 0
+
+
+class _Annotation(_Record):
+    id: Any = None
+    image_id: int | str
+    category_id: int
+    bbox: Any = None
+    area: Annotated[float | None, _Blank] = None
+    iscrowd: Annotated[bool | None, _Blank] = None
+    rotation: Annotated[float, WrapValidator(_or_zero)] = Field(0, validation_alias=AliasPath("attributes", "rotation"))
+
+
+class _Marker(_Record):
+    federated: bool
+    image_prefix: str  # what every file_name starts with
+    image_root: str  # where that prefix led when the file was written
+
+
+R = TypeVar("R", bound=_Record)
+
+
+def is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("images"), list)
+
+
+def is_split(document: Any) -> bool:
+    return isinstance(document.get("info"), dict) and MARKER in document["info"]
+
+
+def read(file: Path, document: Any, images: Path | None, problems: Problems) -> Content:
+    _check_lists(document, file)
+    marker = _marker(document, file)
+    labels = list(_records(_Annotation, document, "annotations", problems))
+    categories = _categories(document, {label.category_id for label in labels}, problems)
+    classes = {category.id: index for index, category in enumerate(categories)}
+    listed_images = _images(document, problems)
+
+    def class_set(image: _Image, ids: list[int] | None) -> frozenset[int]:
+        if unknown := sorted(set(ids or ()) - classes.keys()):
+            problems.warn(
+                "unknown flag",
+                f'image {image.id} flags the category ids {listed(unknown)}, which are not in "categories" '
+                "and are ignored. Add them there, or remove the flags.",
+            )
+        return frozenset(classes[number] for number in ids or () if number in classes)
+
+    entries = {
+        str(image.id): Entry(
+            image.id,
+            path,
+            Size(image.height, image.width) if image.height and image.width else None,
+            absent=class_set(image, image.neg_category_ids),
+            partial=class_set(image, image.not_exhaustive_category_ids),
+        )
+        for image, path in zip(listed_images, _paths(listed_images, file, images, marker), strict=True)
+    }
+    for label in labels:
+        name = "an annotation" if label.id is None else f"annotation {label.id}"
+        entry = entries.get(str(label.image_id))
+        if entry is None:
+            problems.error(
+                "unknown image",
+                f'{name} has image_id {label.image_id}, which is not in "images". Add the image, or delete the box.',
+            )
+        elif label.category_id not in classes:
+            problems.error(
+                "unknown category",
+                f"{name} in {entry.path.name} has the unknown category_id {label.category_id}. "
+                f'Add it to "categories", or use one of {listed(list(classes))}.',
+            )
+        else:
+            name = f"{name} (bbox {str(label.bbox)[:60]})"
+            written = Label(name, _corners(label.bbox), classes[label.category_id], bool(label.iscrowd), label.area)
+            entry.labels.append(turned_about_centre(written, label.rotation, problems))
+
+    flagged = any(p.neg_category_ids is not None or p.not_exhaustive_category_ids is not None for p in listed_images)
+    format = "lvis" if flagged and marker is None else "coco"
+    return Content(format, categories, list(entries.values()), CONVENTION, marker.federated if marker else flagged)
+
+
+def _check_lists(document: Any, file: Path) -> None:
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(document, dict) or not isinstance(document.get(key), list):
+            raise FsodError(f'{file} has no "{key}" list. Export the labels again, as COCO JSON.')
+        if key != "annotations" and not document[key]:
+            raise FsodError(f'{file} has an empty "{key}" list. Add at least one.')
+    check_class_count(len(document["categories"]), file)
+
+
+def _marker(document: dict[str, Any], file: Path) -> _Marker | None:
+    if not is_split(document):
+        return None
+    marker = document["info"][MARKER]
+    check_format_version(marker.get("format_version") if isinstance(marker, dict) else None, FORMAT_VERSION, file)
+    try:
+        return _Marker.model_validate(marker)
+    except ValidationError as error:
+        raise FsodError(f"{file}: info.{MARKER} {first_fault(error)}. Draw the split again.") from None
+
+
+def _records(model: type[R], document: dict[str, Any], key: str, problems: Problems) -> Iterator[R]:
+    for position, record in enumerate(document[key]):
+        try:
+            yield model.model_validate(record)
+        except ValidationError as error:
+            problems.error(key, f"{key}[{position}] {first_fault(error)}. Correct that entry.")
+
+
+def _categories(document: dict[str, Any], used: set[int], problems: Problems) -> tuple[Category, ...]:
+    records = list(_records(_Category, document, "categories", problems))
+    by_id: dict[int, Category] = {}
+    by_name: dict[str, int] = {}
+    for record in records:
+        # Roboflow puts the project's name first, as the parent of the real classes.
+        heading = record.id == 0 and record.supercategory == "none" and 0 not in used
+        if heading and any(other.supercategory == record.name for other in records):
+            continue
+        category = Category(record.id, record.name, record.image_count, record.instance_count, record.frequency)
+        if (first := by_id.setdefault(record.id, category)).name != record.name:
+            problems.error(
+                "category id",
+                f"category id {record.id} is both {first.name!r} and {record.name!r}. Give each its own id.",
+            )
+        elif (number := by_name.setdefault(record.name, record.id)) != record.id:
+            problems.error(
+                "category name",
+                f"categories {number} and {record.id} are both named {record.name!r}. Rename one, or merge them.",
+            )
+    return tuple(by_id[number] for number in sorted(by_id))
+
+
+def _images(document: dict[str, Any], problems: Problems) -> list[_Image]:
+    by_id: dict[str, _Image] = {}
+    for image in _records(_Image, document, "images", problems):
+        if not (image.file_name or image.coco_url):
+            problems.error("no file name", f'image {image.id} has no "file_name". Add it.')
+        elif (first := by_id.setdefault(str(image.id), image)) is not image and first != image:
+            problems.error(
+                "image id",
+                f"image id {image.id} has two different entries ({first.file_name or first.coco_url} and "
+                f"{image.file_name or image.coco_url}). Give each image its own id.",
+            )
+    return list(by_id.values())
+
+
+def _paths(listed_images: Sequence[_Image], file: Path, images: Path | None, marker: _Marker | None) -> list[Path]:
+    # LVIS names an image by its address, which ends in COCO's folder and file name.
+    urls = ["/".join((image.coco_url or "").split("/")[-2:]) for image in listed_images]
+    names = [(image.file_name or url).replace("\\", "/") for image, url in zip(listed_images, urls, strict=True)]
+    layouts: list[tuple[Path, Sequence[str]]] = []
+    spellings = [names]
+    if marker is not None:
+        spellings = [[name.removeprefix(marker.image_prefix) for name in names], names]
+        if images is None:
+            layouts = [(file.absolute().parent, names), (Path(marker.image_root), spellings[0])]
+    if all(urls):
+        spellings.append(urls)
+    return find_images(usual_folders(file, images), spellings, layouts)
+
+
+def _corners(bbox: Any) -> Box:
+    try:
+        x, y, width, height = _BBOX.validate_python(bbox)
+    except ValidationError:
+        return NO_BOX
+    return x, y, x + width, y + height

@@ -1,0 +1,89 @@
+"""Writing a dataset as COCO JSON. docs/data.md describes the stored form."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ...errors import FsodError
+from ...files import write_text
+from ..dataset import Category, Dataset
+from .coco import FORMAT_VERSION, MARKER
+
+_DECIMALS = 6  # hides the rounding error of x + width - x
+
+
+def check_destination(path: Path, source: Path) -> None:
+    """Refuse to put a split of `source` where it would destroy anything but an earlier split."""
+    if path.is_dir() or path.suffix.lower() != ".json":
+        raise FsodError(f"--out {path} is not the name of a .json file. Give one such as split.json.")
+    if not path.exists():
+        return
+    if source.exists() and path.samefile(source):
+        raise FsodError(f"--out {path} is the file that the split is drawn from. Choose another name.")
+    if path.stat().st_size and f'"{MARKER}"'.encode() not in path.read_bytes():
+        raise FsodError(f"--out {path} exists and is not a split. Choose another name, or delete it first.")
+
+
+def write_coco(dataset: Dataset, path: Path) -> None:
+    """Write `dataset` whole or not at all. Each file_name leads from the folder of `path` to the image."""
+    folders = {folder: folder.resolve() for folder in {sample.path.parent for sample in dataset.samples}}
+    root = Path(os.path.commonpath(list(folders.values()) or [path.parent.resolve()]))
+    way = Path(os.path.relpath(root, path.parent.resolve())).as_posix()
+    prefix = "" if way == "." else f"{way}/"
+    ids = [category.id for category in dataset.categories]
+
+    images: list[dict[str, Any]] = []
+    annotations: list[dict[str, Any]] = []
+    for sample in dataset.samples:
+        name = (folders[sample.path.parent] / sample.path.name).relative_to(root).as_posix()
+        image: dict[str, Any] = {
+            "id": sample.id,
+            "file_name": prefix + name,
+            "width": sample.width,
+            "height": sample.height,
+        }
+        if dataset.federated:
+            image["neg_category_ids"] = [ids[index] for index in sorted(sample.absent)]
+        if dataset.federated or sample.partial:
+            image["not_exhaustive_category_ids"] = [ids[index] for index in sorted(sample.partial)]
+        images.append(image)
+        for (x1, y1, x2, y2), index, crowd, area in zip(
+            sample.boxes.tolist(), sample.classes.tolist(), sample.crowd.tolist(), sample.areas.tolist(), strict=True
+        ):
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": sample.id,
+                    "category_id": ids[index],
+                    "bbox": [round(value, _DECIMALS) for value in (x1, y1, x2 - x1, y2 - y1)],
+                    "area": round(area, _DECIMALS),
+                    "iscrowd": int(crowd),
+                }
+            )
+
+    marker = {
+        "format_version": FORMAT_VERSION,
+        "federated": dataset.federated,
+        "image_prefix": prefix,
+        "image_root": root.as_posix(),
+    }
+    document = {
+        "info": {MARKER: marker},
+        "licenses": [],
+        "categories": [_category(category) for category in dataset.categories],
+        "images": images,
+        "annotations": annotations,
+    }
+    write_text(path, json.dumps(document, allow_nan=False) + "\n")
+
+
+def _category(category: Category) -> dict[str, Any]:
+    record = {
+        "id": category.id,
+        "name": category.name,
+        "image_count": category.image_count,
+        "instance_count": category.box_count,
+        "frequency": category.frequency,
+    }
+    return {key: value for key, value in record.items() if value is not None}

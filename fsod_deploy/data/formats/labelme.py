@@ -1,0 +1,136 @@
+"""The reader of LabelMe: one JSON file per image, which may hold the image too."""
+
+import base64
+import hashlib
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ...errors import FsodError
+from ...files import cache_root, staged
+from ..files.documents import first_fault, load_json
+from ..files.tree import Tree, note_unlabelled, read_tree
+from ..images import SUFFIXES, Size
+from ..problems import Problems
+from .records import NO_BOX, Box, ClassNames, Content, Entry, Label, Subset, around
+
+_CONVENTION = "points in pixels"
+_WITHOUT_AREA = ("point", "points", "line", "linestrip")
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    label: str = Field(min_length=1)
+    points: list[tuple[float, float]]
+    shape_type: str | None = None  # early releases had only polygons
+    group_id: Any = None
+
+
+class _File(BaseModel):
+    shapes: list[Any]
+    path: str | None = Field(None, alias="imagePath")
+    data: str | None = Field(None, alias="imageData")
+    height: int | None = Field(None, alias="imageHeight", ge=0)
+    width: int | None = Field(None, alias="imageWidth", ge=0)
+
+
+def is_labelme(document: Any) -> bool:
+    return isinstance(document, dict) and "shapes" in document
+
+
+def subsets(tree: Tree, files: Sequence[Path]) -> list[Subset]:
+    groups = tree.by_role(files)
+    return [Subset(Path(os.path.commonpath(some)), partial(_read, tree, some), role) for role, some in groups.items()]
+
+
+def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+    image_tree = read_tree(images) if images else tree
+    classes, entries = ClassNames(), []
+    for file in files:
+        try:
+            entries.append(_entry(file, tree.name_of(file), image_tree, classes, problems))
+        except FsodError as error:
+            problems.failure("broken file", error)
+    if len(files) > 1:
+        stems = {file.stem for file in tree.with_suffix(".json")}
+        others = image_tree.images_beside(entry.path for entry in entries)
+        note_unlabelled([image for image in others if image.stem not in stems], problems)
+    return classes.content("labelme", entries, _CONVENTION, problems.source)
+
+
+def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> Entry:
+    try:
+        document = _File.model_validate(load_json(file))
+    except ValidationError as error:
+        raise FsodError(f"{file} {first_fault(error)}. Save it again from LabelMe.") from None
+    size = Size(document.height, document.width) if document.height and document.width else None
+    entry = Entry(name[: -len(file.suffix)], _image(file, document, image_tree), size)
+    objects: dict[object, tuple[str, _Shape]] = {}
+    for number, record in enumerate(document.shapes, 1):
+        where = f"shape {number} of {name}"
+        try:
+            shape = _Shape.model_validate(record)
+        except ValidationError as error:
+            problems.error("shape", f"{where} {first_fault(error)}. Correct that shape.")
+            continue
+        if shape.shape_type in _WITHOUT_AREA:
+            problems.warn(
+                "no area",
+                f"{where} ({shape.label}) is a {shape.shape_type}, which gives no box, and is left out. "
+                "If it is an object to detect, draw a rectangle.",
+            )
+            continue
+        # An object that is partly hidden is drawn as several polygons with one label and group.
+        is_piece = shape.group_id not in (None, "") and shape.shape_type in ("polygon", None)
+        first, whole = objects.setdefault((shape.label, str(shape.group_id)) if is_piece else number, (where, shape))
+        if whole is not shape:
+            whole.points += shape.points
+            problems.warn(
+                "grouped shapes",
+                f"{first} and shape {number} ({shape.label}) share a group_id, so they are one object with one box.",
+            )
+    entry.labels = [Label(where, _box(shape), classes.index(shape.label)) for where, shape in objects.values()]
+    return entry
+
+
+def _box(shape: _Shape) -> Box:
+    if shape.shape_type != "circle":
+        return around(shape.points)
+    if len(shape.points) != 2:
+        return NO_BOX
+    (x, y), radius = shape.points[0], math.dist(*shape.points)
+    return x - radius, y - radius, x + radius, y + radius
+
+
+def _image(file: Path, document: _File, image_tree: Tree) -> Path:
+    declared = (document.path or "").replace("\\", "/")
+    named = Path(os.path.normpath(file.parent / declared))
+    is_image = named.suffix.lower() in SUFFIXES
+    if is_image and named.stem == file.stem and os.path.isfile(named):  # noqa: PTH113 (a name may be too long)
+        return named
+    # An embedded image is surely the one that was labelled, where a file of another name may not be.
+    if found := image_tree.image_for(file, "" if document.data and named.stem != file.stem else declared):
+        return found
+    if document.data:
+        return _extracted(file, document.data)
+    return named if is_image else file.with_suffix(".jpg")
+
+
+def _extracted(file: Path, data: str) -> Path:
+    """The user's folder is never written to, so an embedded image goes into the cache."""
+    try:
+        content = base64.b64decode(data)
+    except ValueError:
+        raise FsodError(f'{file} has damaged "imageData". Put its image beside it, under the same name.') from None
+    suffix = ".png" if content.startswith(b"\x89PNG") else ".jpg"
+    path = cache_root() / "pictures" / hashlib.sha256(content).hexdigest()[:16] / (file.stem + suffix)
+    if not path.is_file():
+        with staged(path) as scratch:
+            scratch.write_bytes(content)
+    return path

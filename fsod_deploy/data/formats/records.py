@@ -1,0 +1,134 @@
+"""What a format's module gives: the subsets of a dataset, such as train and test, and what each one's files say."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ...errors import FsodError
+from ..dataset import Category
+from ..images import Size
+from ..problems import Problems
+
+Role = Literal["train", "val", "test"]
+Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+
+MAX_CLASSES = 1230  # LVIS v0.5
+NO_BOX: Box = (math.nan,) * 4
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+
+
+class Label(NamedTuple):
+    """One box as the file has it."""
+
+    name: str  # how a message refers to it
+    box: Box  # NO_BOX if the file has no usable numbers
+    class_index: int
+    crowd: bool = False
+    area: float | None = None
+
+
+@dataclass
+class Entry:
+    """One image as the file has it."""
+
+    id: int | str
+    path: Path
+    size: Size | None
+    labels: list[Label] = field(default_factory=list)
+    absent: frozenset[int] = frozenset()
+    partial: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Content:
+    format: str
+    categories: tuple[Category, ...]
+    entries: Sequence[Entry]
+    convention: str  # how this format writes a box, for a message about a file that does not
+    federated: bool = False
+
+
+@dataclass(frozen=True)
+class Subset:
+    path: Path  # its annotation file, or the folder of its files
+    # From the images' folder, if the user named one. It reads as much as it can, and notes the rest.
+    read: Callable[[Path | None, Problems], Content]
+    role: Role | None = None
+    shots: int | None = None  # of a ready-made few-shot split
+    detail: str = ""  # what tells it from other subsets of the same path
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.detail})" if self.detail else str(self.path)
+
+
+def role_of(path: Path) -> Role | None:
+    """By the last word that names one, in a path inside the dataset's folder."""
+    words = re.findall("[a-z]+", path.as_posix().lower())
+    return next((_ROLES[word] for word in reversed(words) if word in _ROLES), None)
+
+
+def names_a_role(word: str) -> bool:
+    return word.lower() in _ROLES
+
+
+def around(points: Iterable[Sequence[float]]) -> Box:
+    """The upright box around x, y pairs."""
+    pairs = [(x, y) for x, y in points]
+    if not pairs or not all(math.isfinite(x + y) for x, y in pairs):
+        return NO_BOX
+    across, down = zip(*pairs, strict=True)
+    return min(across), min(down), max(across), max(down)
+
+
+def turned_about_centre(label: Label, degrees: float, problems: Problems) -> Label:
+    """CVAT writes a turned rectangle as it was before the turn, with the angle as an attribute."""
+    if not math.isfinite(degrees) or not degrees % 180:
+        return label
+    problems.warn("turned box", f"{label.name} is turned by {degrees:g} degrees. The upright box around it is used.")
+    x1, y1, x2, y2 = label.box
+    if not (x2 > x1 and y2 > y1):
+        return label
+    cosine, sine = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = ((x2 - x1) * cosine + (y2 - y1) * sine) / 2, ((x2 - x1) * sine + (y2 - y1) * cosine) / 2
+    x, y = (x1 + x2) / 2, (y1 + y2) / 2
+    return label._replace(box=(x - across, y - down, x + across, y + down))
+
+
+def clean_name(name: str) -> str:
+    return unicodedata.normalize("NFC", name).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
+def check_class_count(count: int, source: Path) -> None:
+    if count > MAX_CLASSES:
+        raise FsodError(
+            f"{source} has {count:,} categories, and the most is {MAX_CLASSES:,}. "
+            "Remove those that you do not need, or divide them among several tasks."
+        )
+
+
+class ClassNames:
+    """For formats that name a box's class and have no list of them. Classes get ids from 1, in order of name."""
+
+    def __init__(self) -> None:
+        self._seen: dict[str, int] = {}
+
+    def index(self, name: str) -> int:
+        """A provisional class, for a `Label`."""
+        return self._seen.setdefault(clean_name(name), len(self._seen))
+
+    def content(self, format: str, entries: Sequence[Entry], convention: str, source: Path) -> Content:
+        check_class_count(len(self._seen), source)
+        names = sorted(self._seen)
+        final = {self._seen[name]: index for index, name in enumerate(names)}
+        for entry in entries:
+            entry.labels = [label._replace(class_index=final[label.class_index]) for label in entry.labels]
+            entry.partial = frozenset(final[index] for index in entry.partial)
+        return Content(format, tuple(Category(*pair) for pair in enumerate(names, 1)), entries, convention)

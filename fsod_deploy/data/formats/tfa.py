@@ -1,0 +1,53 @@
+"""The reader of TFA's few-shot splits: a COCO file per class, which says nothing of the other classes."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ...errors import FsodError
+from ..files.documents import load_json
+from ..problems import Problems
+from . import coco
+from .records import Content, Entry, Subset
+
+_NAME = re.compile(r"full_box_(\d+)shot_.+_trainval\.json", re.IGNORECASE)
+
+
+def shots_of(file: Path) -> int | None:
+    return int(match[1]) if (match := _NAME.fullmatch(file.name)) else None
+
+
+def subsets(files: Sequence[Path]) -> list[Subset]:
+    """One per folder, which is a seed, and number of shots."""
+    groups: dict[tuple[Path, int | None], list[Path]] = {}
+    for file in files:
+        groups.setdefault((file.parent, shots_of(file)), []).append(file)
+    return [
+        Subset(folder if len(some) > 1 else some[0], partial(_read, some), None, shots, f"{shots} shots")
+        for (folder, shots), some in groups.items()
+    ]
+
+
+def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+    contents = []
+    for file in files:
+        try:
+            contents.append((file, coco.read(file, load_json(file), images, problems.of(file))))
+        except FsodError as error:
+            problems.failure("broken file", error)
+    categories = tuple(
+        sorted({category for _, content in contents for category in content.categories}, key=lambda one: one.id)
+    )
+    if not len({one.id for one in categories}) == len({one.name for one in categories}) == len(categories):
+        raise FsodError(f"The files in {files[0].parent} disagree on the category ids. Keep one dataset in a folder.")
+
+    entries: dict[str, Entry] = {}
+    for file, content in contents:
+        classes = [categories.index(category) for category in content.categories]
+        for own in content.entries:
+            entry = entries.setdefault(str(own.id), Entry(own.id, own.path, own.size))
+            if entry.path.name != own.path.name:
+                problems.of(file).error("image id", f"image id {own.id} is {entry.path.name} in another of the files.")
+            entry.labels += [label._replace(class_index=classes[label.class_index]) for label in own.labels]
+    return Content("tfa", categories, list(entries.values()), coco.CONVENTION, federated=True)

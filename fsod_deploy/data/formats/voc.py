@@ -1,0 +1,119 @@
+"""The reader of Pascal VOC: one XML file per image. Coordinates are taken as written, with no shift of one pixel."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from ...errors import FsodError
+from ..files.documents import load_lines, load_xml
+from ..files.tree import Tree, note_unlabelled, read_tree
+from ..images import Size
+from ..problems import Problems, listed
+from .records import (
+    NO_BOX,
+    Box,
+    ClassNames,
+    Content,
+    Entry,
+    Label,
+    Subset,
+    around,
+    names_a_role,
+    role_of,
+    turned_about_centre,
+)
+
+_CONVENTION = "xmin, ymin, xmax and ymax in pixels"
+
+
+def is_voc(root: Element) -> bool:
+    return root.tag == "annotation"
+
+
+def subsets(tree: Tree, files: Sequence[Path]) -> list[Subset]:
+    """By the lists in ImageSets/Main where there are any, else by folder."""
+    lists = [file for file in tree.with_suffix(".txt") if file.parts[-3:-1] == ("ImageSets", "Main")]
+    named = [file for file in lists if names_a_role(file.stem) and file.stem.lower() != "trainval"]
+    if not any(role_of(Path(file.stem)) == "train" for file in named):
+        named += [file for file in lists if file.stem.lower() == "trainval"]
+    if found := [
+        Subset(file, partial(_read_listed, tree, files, file, named), role_of(Path(file.stem)))
+        for file in named
+        if any(load_lines(file))
+    ]:
+        return found
+    groups = tree.by_role(files)
+    return [
+        Subset(Path(os.path.commonpath(some)), partial(_read, tree, some, files), role) for role, some in groups.items()
+    ]
+
+
+def _read_listed(
+    tree: Tree, files: Sequence[Path], listing: Path, lists: Sequence[Path], images: Path | None, problems: Problems
+) -> Content:
+    home = listing.parents[2] / "Annotations"
+    by_name = {Path(os.path.relpath(file, home)).with_suffix("").as_posix(): file for file in files}
+    names = list(dict.fromkeys(filter(None, load_lines(listing))))
+    for name in names:
+        if name not in by_name:
+            problems.error("no annotation", f"{name} has no file {home / name}.xml. Restore it, or delete the line.")
+    everywhere = {name for each in lists for name in load_lines(each)}
+    if listing == lists[0] and (rest := [name for name in by_name if name not in everywhere and ".." not in name]):
+        problems.warn(
+            "unlisted",
+            f"{len(rest):,} annotation files are in none of the lists beside it, and are left out: {listed(rest, 3)}.",
+        )
+    return _read(tree, [by_name[name] for name in names if name in by_name], None, images, problems)
+
+
+def _read(
+    tree: Tree, files: Sequence[Path], siblings: Sequence[Path] | None, images: Path | None, problems: Problems
+) -> Content:
+    """`siblings` are the files of all subsets, if the images without one are worth a warning."""
+    image_tree = read_tree(images) if images else tree
+    classes, entries = ClassNames(), []
+    for file in files:
+        try:
+            entries.append(_entry(file, tree.name_of(file), image_tree, classes, problems))
+        except FsodError as error:
+            problems.failure("broken file", error)
+    if siblings and len(files) > 1:
+        stems = {file.stem for file in siblings}
+        others = image_tree.images_beside(entry.path for entry in entries)
+        note_unlabelled([image for image in others if image.stem not in stems], problems)
+    return classes.content("voc", entries, _CONVENTION, problems.source)
+
+
+def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> Entry:
+    root = load_xml(file)
+    declared = (root.findtext("filename") or "").strip()
+    image = image_tree.image_for(file, declared) or file.with_name(Path(declared).name or f"{file.stem}.jpg")
+    height, width = (_number(root.findtext(f"size/{side}")) for side in ("height", "width"))
+    size = Size(round(height), round(width)) if 1 <= height < math.inf and 1 <= width < math.inf else None
+    entry = Entry(name[: -len(file.suffix)], image, size)
+    for number, element in enumerate(root.findall("object"), 1):
+        where = f"object {number} of {name}"
+        if label := (element.findtext("name") or "").strip():
+            degrees = _number(element.findtext("attributes/attribute[name='rotation']/value"))
+            entry.labels.append(
+                turned_about_centre(Label(where, _box(element), classes.index(label)), degrees, problems)
+            )
+        else:
+            problems.error("no class", f"{where} has no name. Give it one, or delete it.")
+    return entry
+
+
+def _box(element: Element) -> Box:
+    if element.find("bndbox") is None:
+        return NO_BOX
+    return around([_number(element.findtext(f"bndbox/{axis}{end}")) for axis in "xy"] for end in ("min", "max"))
+
+
+def _number(text: str | None) -> float:
+    try:
+        return float((text or "").replace(",", "."))
+    except ValueError:
+        return math.nan

@@ -1,0 +1,166 @@
+"""The reader of YOLO: one text file per image, with a row per box or polygon, in fractions of the image."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+from ...errors import FsodError, ImageError
+from ..files.documents import load_lines
+from ..files.image_paths import folded
+from ..files.tree import Tree, read_tree
+from ..images import SUFFIXES, Size, upright_size
+from ..problems import Problems, listed
+from .records import Box, Content, Entry, Label, Subset, around
+from .yolo_layout import Layout, is_label_file
+
+_CONVENTION = "class, centre x, centre y, width and height, as fractions of the image"
+# Polygons reach a little past the edge. Pixels reach much further.
+_LARGEST_FRACTION = 2
+_UNKNOWN_SIZE = Size(1000, 1000)  # lets the boxes of a missing image be counted
+
+
+def subsets(tree: Tree, layout: Layout) -> list[Subset]:
+    """The sets that the layout names inside `tree`. Without any, all label files, by the roles of their folders."""
+    sets = {role: _with_label_files(images) for role, images in layout.images(tree.root).items()}
+    if used := {file for pairs in sets.values() for file in pairs.values() if file}:
+        strays, found = _strays(tree, layout, used), []
+        for role, pairs in sets.items():
+            if any(pairs.values()):  # a test set may come without labels
+                place = Path(os.path.commonpath([image.parent for image in pairs]))
+                found.append(Subset(place, partial(_read_images, layout, pairs, strays), role, detail=role))
+                strays = []  # one warning is enough
+        return found
+    files = [file for file in tree.with_suffix(".txt") if is_label_file(file, tree)]
+    return [
+        Subset(Path(os.path.commonpath(some)), partial(_read_files, layout, tree, some), role)
+        for role, some in tree.by_role(files).items()
+    ]
+
+
+def _strays(tree: Tree, layout: Layout, used: set[Path]) -> list[str]:
+    """The label files that no set reaches. One in a set's own folder lacks its image, which is reported apart."""
+    real = cache(Path.resolve)
+
+    def place(file: Path) -> Path:
+        return real(file.parent) if layout.lists_folders else real(file.parent) / file.name
+
+    reached = set(map(place, used))
+    return [
+        tree.name_of(file) for file in tree.with_suffix(".txt") if place(file) not in reached and is_label_file(file)
+    ]
+
+
+def _with_label_files(images: Sequence[Path]) -> dict[Path, Path | None]:
+    """A label file lies beside its image, or under `labels` where the image is under `images`."""
+    listings: dict[Path, dict[str, Path]] = {}
+    for folder in {image.parent for image in images}:
+        homes = [folder]
+        if places := [place for place, name in enumerate(folder.parts) if name.lower() == "images"]:
+            above, below = Path(*folder.parts[: places[-1]]), folder.parts[places[-1] + 1 :]
+            homes += [home.joinpath(*below) for home in above.iterdir() if home.name.lower() == "labels"]
+        files = [file for home in homes for file in home.glob("[!.]*") if file.suffix.lower() == ".txt"]
+        listings[folder] = {folded(file.stem): file for file in files}
+    return {image: listings[image.parent].get(folded(image.stem)) for image in images}
+
+
+def _read_images(
+    layout: Layout, pairs: Mapping[Path, Path | None], strays: Sequence[str], images: Path | None, problems: Problems
+) -> Content:
+    if strays:
+        problems.of(layout.source).warn(
+            "unlisted",
+            f"{len(strays):,} label files are in none of its sets, and are left out: {listed(strays, 3)}. "
+            "To use them, put their images under train, val or test.",
+        )
+    used = {file for file in pairs.values() if file}
+    if layout.lists_folders:
+        folders = {file.parent for file in used}
+        for file in sorted({file for folder in folders for file in folder.glob("[!.]*.txt")} - used):
+            if is_label_file(file):
+                _note_missing(file, problems)
+    return _content(layout, pairs, problems)
+
+
+def _read_files(layout: Layout, tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+    image_tree = read_tree(images) if images else tree
+    pairs: dict[Path, Path | None] = {}
+    for file in files:
+        try:
+            if (image := image_tree.image_for(file)) is None:
+                _note_missing(file, problems)
+            elif (other := pairs.setdefault(image, file)) != file:
+                problems.error("two files", f"{other} and {file} both label {image}. Remove one.")
+        except FsodError as error:
+            problems.failure("broken file", error)
+    stems = {file.stem for file in tree.with_suffix(".txt")}
+    pairs |= {image: None for image in image_tree.images_beside(pairs) if image.stem not in stems}
+    return _content(layout, pairs, problems)
+
+
+def _note_missing(file: Path, problems: Problems) -> None:
+    problems.error(
+        "missing image",
+        f"{file} has no image of the same name ({', '.join(sorted(SUFFIXES))}). Restore it, or delete the file.",
+    )
+
+
+def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Problems) -> Content:
+    if bare := [image.name for image, file in pairs.items() if file is None]:
+        problems.warn(
+            "background",
+            f"{len(bare):,} images have no label file, and count as background, as in YOLO: {listed(bare, 3)}. "
+            "Remove those that are just not labelled yet.",
+        )
+    classes = {category.id: index for index, category in enumerate(layout.categories)}
+    root = os.path.commonpath([image.parent for image in pairs] or [Path()])
+    entries = []
+    for image, file in sorted(pairs.items()):
+        size = _UNKNOWN_SIZE
+        with suppress(ImageError):  # the check of all images reports it
+            size = upright_size(image)
+        entry = Entry(Path(os.path.relpath(image, root)).as_posix(), image, None)
+        entries.append(entry)
+        try:
+            lines = load_lines(file) if file else []
+        except FsodError as error:
+            problems.failure("broken file", error)
+            continue
+        for number, line in enumerate(lines, 1):
+            if line.strip(",;") and not line.startswith("#"):
+                try:
+                    entry.labels.append(_label(line, f"line {number} of {file}", size, classes, layout))
+                except FsodError as error:
+                    problems.failure("row", error)
+    return Content("yolo", layout.categories, entries, _CONVENTION)
+
+
+def _label(line: str, where: str, size: Size, classes: Mapping[int, int], layout: Layout) -> Label:
+    words = [word.strip(',"') for word in re.split(r"[\s;]+", line.partition("#")[0]) if word.strip(',"')]
+    words = words[0].split(",") if len(words) == 1 else [word.replace(",", ".") for word in words]
+    try:
+        number, *values = (float(word.strip('"')) for word in words)
+    except ValueError:
+        raise FsodError(f"{where} is {line[:60]!r}, which is not all numbers. Write {_CONVENTION}.") from None
+    if not number.is_integer() or int(number) not in classes:
+        raise FsodError(
+            f"{where} has the class {words[0]}, and {layout.source} names {listed(list(classes))}. "
+            "Add its name there, or correct the row."
+        )
+    if len(values) == 5 or (layout.has_keypoints and len(values) > 4):  # a confidence or key points follow the box
+        values = values[:4]
+    if len(values) < 4 or len(values) % 2:
+        raise FsodError(f"{where} has {len(words)} numbers. Write {_CONVENTION}, or a class and a polygon's points.")
+    if max(values) > _LARGEST_FRACTION:
+        raise FsodError(f"{where} has the value {max(values):g}, which looks like pixels. Write {_CONVENTION}.")
+    return Label(where, _box(values, size), classes[int(number)])
+
+
+def _box(values: Sequence[float], size: Size) -> Box:
+    points = [(x * size.width, y * size.height) for x, y in zip(values[::2], values[1::2], strict=True)]
+    if len(points) > 2:
+        return around(points)
+    (x, y), (width, height) = points
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2

@@ -1,0 +1,110 @@
+"""What is in a dataset, and everything that is wrong with it."""
+
+import re
+import shlex
+import unicodedata
+from collections import Counter
+from dataclasses import asdict, dataclass
+from itertools import chain, combinations
+from pathlib import Path
+from typing import Any
+
+from ..errors import FsodError
+from .checks.copies import shared_images
+from .formats.discovery import find_subsets
+from .label_mapping import LabelMapping
+from .loading import read_subset
+from .problems import listed
+
+
+@dataclass(frozen=True)
+class FileSummary:
+    path: str
+    images: int
+    boxes: int
+    federated: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Totals over every annotation file of a dataset. Crowds are counted apart from boxes."""
+
+    format: str
+    images: int
+    boxes: int
+    crowds: int
+    images_without_boxes: int
+    classes: list[str]
+    per_class: dict[str, int]  # only the classes that have boxes
+    files: list[FileSummary]
+    errors: list[str]  # what makes the other commands refuse the data
+    warnings: list[str]
+
+    def to_json(self) -> dict[str, Any]:
+        """Here "warnings" lists every problem, so an empty list means clean data."""
+        return asdict(self) | {"warnings": self.errors + self.warnings}
+
+
+def inspect_dataset(path: Path, images: Path | None = None, label_mapping: LabelMapping | None = None) -> Inspection:
+    """Count and check a file, or all those in a folder. It only fails if no file can be parsed."""
+    datasets = []
+    errors: list[str] = []
+    warnings: list[str] = []
+    roles = []
+    for subset in find_subsets(path):
+        try:
+            dataset, problems = read_subset(subset, images)
+        except FsodError as error:
+            errors.append(str(error))
+        else:
+            datasets.append(dataset)
+            roles.append(subset.role)
+            errors += chain.from_iterable(problems.errors.values())
+            warnings += chain.from_iterable(problems.warnings.values())
+    if not datasets:
+        raise FsodError("\n".join(dict.fromkeys(errors)))
+    if label_mapping:
+        label_mapping.check(datasets)
+        datasets = [label_mapping.apply(dataset) for dataset in datasets]
+    with_roles = [(role, dataset) for role, dataset in zip(roles, datasets, strict=True) if role]
+    for (role, dataset), (other_role, other) in combinations(with_roles, 2):
+        if role != other_role and (shared := shared_images(dataset, other.samples)):
+            warnings.append(
+                f"{dataset.source}: {len(shared):,} of its images are also in {other.source}, which makes figures "
+                f"too hopeful: {listed([sample.path.name for sample in shared], 3)}. Keep each in one set."
+            )
+    warnings += _near_namesakes({name for dataset in datasets for name in dataset.names}, path)
+
+    counts: Counter[str] = Counter()
+    for dataset in datasets:
+        for name, count in zip(dataset.names, dataset.box_counts(), strict=True):
+            counts[name] += count
+    samples = [sample for dataset in datasets for sample in dataset.samples]
+    return Inspection(
+        format="+".join(sorted({dataset.format for dataset in datasets})),
+        images=len(samples),
+        boxes=counts.total(),
+        crowds=sum(int(sample.crowd.sum()) for sample in samples),
+        images_without_boxes=sum(bool(sample.crowd.all()) for sample in samples),
+        classes=list(counts),
+        per_class=dict(+counts),
+        files=[
+            FileSummary(str(dataset.source), len(dataset.samples), sum(dataset.box_counts()), dataset.federated)
+            for dataset in datasets
+        ],
+        errors=errors,
+        warnings=warnings,
+    )
+
+
+def _near_namesakes(names: set[str], path: Path) -> list[str]:
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        plain = re.sub(r"[\s_-]|[.,;:]$", "", unicodedata.normalize("NFKC", name).casefold())
+        groups.setdefault(plain, []).append(name)
+    return [
+        f"{path}: {first!r} and {other!r} count as two classes. If they are one, pass --rename "
+        + shlex.quote(f"{other}={first}")
+        for first, *others in groups.values()
+        for other in others
+    ]

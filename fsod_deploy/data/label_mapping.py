@@ -1,0 +1,98 @@
+"""What users declare about their labels: classes to rename, merge or drop, and what is fully labelled."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from ..errors import FsodError
+from .dataset import Category, Dataset, Sample
+from .files.image_paths import folded
+from .formats.records import clean_name
+from .splits import class_indices, keep_classes
+
+
+@dataclass(frozen=True)
+class LabelMapping:
+    rename: Mapping[str, str] = field(default_factory=dict)  # classes that get one name are merged
+    drop: Sequence[str] = ()
+    # These two go by the new names.
+    complete_classes: Sequence[str] = ()
+    complete_images: Sequence[str] = ()  # file names, or patterns with * and ?
+
+    def check(self, datasets: Sequence[Dataset]) -> None:
+        """Refuse a name that none of these subsets of a dataset has."""
+        names = dict.fromkeys(name for dataset in datasets for name in dataset.names)
+        whole = replace(datasets[0], categories=tuple(Category(*pair) for pair in enumerate(names)), samples=())
+        class_indices(whole, [*self.rename, *self.drop])
+        if not all(map(clean_name, self.rename.values())):
+            raise FsodError("--rename needs a new name, as in OLD=NEW. To remove a class, use --drop.")
+        class_indices(self.apply(whole), self.complete_classes)
+        for pattern in self.complete_images:
+            if not any(_matches(sample, pattern) for dataset in datasets for sample in dataset.samples):
+                raise FsodError(f"--complete-image {pattern!r} matches no image of {whole.source}. Check the name.")
+
+    def checked(self, dataset: Dataset) -> Dataset:
+        self.check([dataset])
+        return self.apply(dataset)
+
+    def new_name(self, name: str) -> str:
+        return next((clean_name(new) for old, new in self.rename.items() if clean_name(old) == name), name)
+
+    def apply(self, dataset: Dataset) -> Dataset:
+        """Names that this dataset lacks are passed over."""
+        dropped = set(map(clean_name, self.drop))
+        now = [(one, None if one.name in dropped else self.new_name(one.name)) for one in dataset.categories]
+        dataset = replace(dataset, former=tuple((one, name) for one, name in now if name != one.name))
+        if dropped.intersection(dataset.names):
+            if dropped.issuperset(dataset.names):
+                raise FsodError(f"--drop leaves no class of {dataset.source}. Keep at least one.")
+            dataset = keep_classes(dataset, [name for name in dataset.names if name not in dropped])
+        if self.complete_classes or self.complete_images:
+            dataset = self._completed(dataset)
+        return _renamed(dataset, list(map(self.new_name, dataset.names))) if self.rename else dataset
+
+    def _completed(self, dataset: Dataset) -> Dataset:
+        """What is fully labelled is absent wherever it has no box."""
+        complete = set(map(clean_name, self.complete_classes))
+        always = {index for index, name in enumerate(list(map(self.new_name, dataset.names))) if name in complete}
+        samples = []
+        for sample in dataset.samples:
+            whole = any(_matches(sample, pattern) for pattern in self.complete_images)
+            known = set(range(len(dataset.categories))) if whole else always
+            samples.append(
+                replace(sample, absent=sample.absent | (known - {*sample.classes.tolist()} - sample.partial))
+            )
+        return replace(dataset, samples=tuple(samples))
+
+
+def _matches(sample: Sample, pattern: str) -> bool:
+    path, wanted = folded(sample.path.absolute().as_posix()), folded(pattern.replace("\\", "/")).removeprefix("./")
+    end = "/".join(path.split("/")[-1 - wanted.count("/") :])
+    return end == wanted or fnmatchcase(end, wanted)
+
+
+def _renamed(dataset: Dataset, names: Sequence[str]) -> Dataset:
+    """A merged class has the lowest id of its members. It is absent where all are, and whole where all are known."""
+    members: dict[str, set[int]] = {}
+    for index, name in enumerate(names):
+        members.setdefault(name, set()).add(index)
+    order = list(members)
+    new_index = [order.index(name) for name in names]
+    categories = []
+    for name, some in members.items():
+        first = dataset.categories[min(some)]
+        categories.append(replace(first, name=name) if len(some) == 1 else Category(first.id, name))
+
+    samples = []
+    for sample in dataset.samples:
+        boxed = set(sample.classes.tolist())
+        known = boxed | sample.absent
+        absent = frozenset(new_index[index] for index in sample.absent if members[names[index]] <= sample.absent)
+        partial = frozenset(new_index[index] for index in sample.partial)
+        if dataset.federated:
+            partial |= {new_index[index] for index in boxed if not members[names[index]] <= known}
+        classes = np.array(new_index, np.int64)[sample.classes]
+        samples.append(replace(sample, classes=classes, absent=absent, partial=partial))
+    return replace(dataset, categories=tuple(categories), samples=tuple(samples))

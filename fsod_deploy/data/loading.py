@@ -1,0 +1,85 @@
+"""From DATA to one checked dataset. To add a format, write its module and have `_discovery` recognise it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ..errors import FsodError
+from ..progress import log
+from .checks.copies import merge_copies
+from .checks.samples import check_entries
+from .dataset import Dataset
+from .formats.discovery import find_subsets
+from .formats.records import Role, Subset
+from .problems import Problems, listed
+
+_PURPOSES = {"train": "to train on", "val": "to validate on", "test": "to score on"}
+# The subsets that can serve a role, best first.
+_STAND_INS: dict[Role, tuple[Role, ...]] = {"train": ("train",), "val": ("val",), "test": ("test", "val")}
+
+
+def read_dataset(
+    path: Path, images: Path | None = None, *, role: Role | None = None, need_images: bool = True
+) -> Dataset:
+    """Read and check an annotation file, or the subset of a folder that serves `role`.
+
+    `images` is the images' folder, if it is not a usual one. Without `need_images`, a missing image whose size
+    is declared is no error.
+    """
+    return read_checked(choose_subset(path, find_subsets(path), role), images, need_images=need_images)
+
+
+def read_further(path: Path, images: Path | None, role: Role) -> Dataset:
+    """A command's second dataset. `images` was given for the first, and only counts if this one needs it too."""
+    subset = choose_subset(path, find_subsets(path), role)
+    return read_checked(subset, images if images and read_subset(subset, None)[1].errors else None)
+
+
+def read_checked(subset: Subset, images: Path | None, *, need_images: bool = True) -> Dataset:
+    dataset, problems = read_subset(subset, images, need_images=need_images)
+    if problems.errors:
+        raise FsodError("\n".join(problems.summary(problems.errors)))
+    warnings = tuple(problems.summary(problems.warnings))
+    for warning in warnings:
+        log.warning("%s", warning)
+    return replace(dataset, warnings=warnings)
+
+
+def read_subset(subset: Subset, images: Path | None, *, need_images: bool = True) -> tuple[Dataset, Problems]:
+    """What can be read of one subset. The dataset is only fit for counting if there are errors."""
+    if images is not None and not images.is_dir():
+        raise FsodError(f"--images {images} is not a folder. Give the folder that holds the images.")
+    problems = Problems(subset.path)
+    content = subset.read(images, problems)
+    samples = check_entries(content, problems, need_images=need_images)
+    if not problems.errors and not (samples and content.categories):
+        problems.error("nothing", "it has no labelled image. Label some, and export again.")
+    dataset = Dataset(subset.path, content.format, content.categories, samples, content.federated)
+    return merge_copies(dataset, problems), problems
+
+
+def choose_subset(path: Path, subsets: Sequence[Subset], role: Role | None, shots: int | None = None) -> Subset:
+    """The one subset that `path` stands for. `shots` chooses among ready-made few-shot splits."""
+    fitting = [subset for subset in subsets if shots and subset.shots == shots]
+    for wanted in _STAND_INS[role] if role else ():
+        fitting = fitting or [subset for subset in subsets if subset.role == wanted]
+    fitting = fitting or list(subsets)
+    if len(fitting) > 1:
+        hint = ", or --shots" if role == "train" and len({subset.shots for subset in fitting}) > 1 else ""
+        raise FsodError(
+            f"{path} holds several sets of labels: {_names(fitting, path)}. Give the one that you mean{hint}."
+        )
+    (subset,) = fitting
+    if subset.path != path:
+        log.info("Reading %s%s.", subset, f" {_PURPOSES[role]}" if role else "")
+    if role and subset.role and subset.role != role and path.is_dir():
+        log.warning("%s has no %s set, so its %s set is used.", path, role, subset.role)
+    if role == "train" and subset.role and (rest := [other for other in subsets if not other.role]):
+        log.warning(
+            "These labels of %s are in no train, valid or test set, and are not used: %s.", path, _names(rest, path)
+        )
+    return subset
+
+
+def _names(subsets: Sequence[Subset], folder: Path) -> str:
+    return listed([str(subset).removeprefix(f"{folder}/") for subset in subsets])

@@ -1,0 +1,69 @@
+"""Telling a detector that does not find objects from one that finds but misnames them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data import Dataset
+
+
+@dataclass(frozen=True)
+class Share:
+    """A share of the labelled boxes, from 0 to 1. Crowds are not counted, and None stands for no boxes."""
+
+    overall: float | None
+    per_class: dict[str, float | None]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def proposal_recall(dataset: Dataset, regions: Sequence[NDArray[np.floating[Any]]], iou: float = 0.5) -> Share:
+    """The boxes that some region overlaps by at least `iou`.
+
+    `regions` has one [R, 4] array per sample: x1, y1, x2, y2 in pixels of the upright image.
+    """
+    hits = [
+        (_iou(sample.boxes, np.asarray(proposed, np.float64).reshape(-1, 4)) >= iou).any(axis=1)
+        for sample, proposed in zip(dataset.samples, regions, strict=True)
+    ]
+    return _share(dataset, hits)
+
+
+def naming_accuracy(dataset: Dataset, scores: Sequence[NDArray[np.floating[Any]]]) -> Share:
+    """The boxes whose own class scores higher than every other.
+
+    `scores` has one [G, C] array per sample, in the order of its boxes (crowds included) and the dataset's classes.
+    """
+    hits = []
+    for sample, table in zip(dataset.samples, scores, strict=True):
+        if table.shape != (expected := (len(sample.classes), len(dataset.categories))):
+            raise ValueError(f"Image {sample.id} needs scores of shape {expected}, not {table.shape}.")
+        own = np.take_along_axis(table, sample.classes[:, None], axis=1)
+        hits.append((table >= own).sum(axis=1) == 1)
+    return _share(dataset, hits)
+
+
+def _share(dataset: Dataset, hits: Sequence[NDArray[np.bool_]]) -> Share:
+    right = np.zeros(len(dataset.categories), np.int64)
+    for sample, hit in zip(dataset.samples, hits, strict=True):
+        np.add.at(right, sample.classes[hit & ~sample.crowd], 1)
+    counts = dataset.box_counts()
+    return Share(
+        overall=int(right.sum()) / sum(counts) if any(counts) else None,
+        per_class={
+            name: found / count if count else None
+            for name, found, count in zip(dataset.names, right.tolist(), counts, strict=True)
+        },
+    )
+
+
+def _iou(boxes: NDArray[np.float64], regions: NDArray[np.float64]) -> NDArray[np.float64]:
+    """[G, R]. Labelled boxes always have an area, so no union is empty."""
+    sides = np.minimum(boxes[:, None, 2:], regions[:, 2:]) - np.maximum(boxes[:, None, :2], regions[:, :2])
+    shared = sides.clip(0).prod(axis=2)
+    box_areas, region_areas = ((each[:, 2:] - each[:, :2]).clip(0).prod(axis=1) for each in (boxes, regions))
+    return shared / (box_areas[:, None] + region_areas - shared)

@@ -1,0 +1,94 @@
+"""What became of each detection and each labelled box, at IoU 0.5."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask
+
+from ..data import Dataset, Sample
+from ..runtime import Detections
+
+MATCH_IOU = 0.5
+_NEAR_IOU = 0.1
+
+
+class Match(NamedTuple):
+    """One detection."""
+
+    score: float
+    image: int
+    box: tuple[float, ...]
+    hit: bool
+    evaluated: bool  # false if it may be an unlabelled object, or lies in a crowd
+    rival: int | None  # if it is no hit: the other class whose labelled box it covers
+    near: bool  # if it is no hit: whether it touches a labelled box of its own class
+
+
+class GroundTruth(NamedTuple):
+    """One labelled box."""
+
+    image: int
+    box: tuple[float, ...]
+    found_at: float | None  # the score of its hit
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Of one class."""
+
+    matches: list[Match]  # best first
+    truths: list[GroundTruth]
+
+    @property
+    def evaluated(self) -> list[tuple[float, bool]]:
+        return [(match.score, match.hit) for match in self.matches if match.evaluated]
+
+    def hits(self, threshold: float) -> list[Match]:
+        return [match for match in self.matches if match.hit and match.score >= threshold]
+
+    def false_alarms(self, threshold: float) -> list[Match]:
+        return [match for match in self.matches if match.evaluated and not match.hit and match.score >= threshold]
+
+    def misses(self, threshold: float) -> list[GroundTruth]:
+        return [truth for truth in self.truths if truth.found_at is None or truth.found_at < threshold]
+
+
+def outcomes_of(dataset: Dataset, detections: Sequence[Detections], floor: float = 0) -> list[Outcomes]:
+    """Per class. Detections that score under `floor` are passed over."""
+    index_of = {name: index for index, name in enumerate(dataset.names)}
+    outcomes = [Outcomes([], []) for _ in index_of]
+    for image, (sample, found) in enumerate(zip(dataset.samples, detections, strict=True)):
+        overlaps = _overlaps(found, sample)
+        found_at: dict[int, float] = {}
+        free = ~sample.crowd
+        for (label, score, box), row in zip(found, overlaps, strict=True):
+            if label not in index_of or score < floor:
+                continue
+            index = index_of[label]
+            own = sample.classes == index
+            if (offers := row * (own & free)).max(initial=0) >= MATCH_IOU:
+                free[offers.argmax()], found_at[int(offers.argmax())] = False, score
+                outcomes[index].matches.append(Match(score, image, box, True, True, None, False))
+                continue
+            known = (own.any() or index in sample.absent or not dataset.federated) and index not in sample.partial
+            evaluated = bool(known and (row * (own & sample.crowd)).max(initial=0) < MATCH_IOU)
+            others = row * (~own & ~sample.crowd)
+            rival = int(sample.classes[others.argmax()]) if others.max(initial=0) >= MATCH_IOU else None
+            near = bool((row * own).max(initial=0) >= _NEAR_IOU)
+            outcomes[index].matches.append(Match(score, image, box, False, evaluated, rival, near))
+        for number in np.flatnonzero(~sample.crowd).tolist():
+            truth = GroundTruth(image, tuple(sample.boxes[number].tolist()), found_at.get(number))
+            outcomes[sample.classes[number]].truths.append(truth)
+    for one in outcomes:
+        one.matches.sort(key=lambda match: -match.score)
+    return outcomes
+
+
+def _overlaps(found: Detections, sample: Sample) -> NDArray[np.float64]:
+    """[N, G]: the IoU, or for a crowd the share of the detection that lies in it."""
+    first, second = (np.hstack([one[:, :2], one[:, 2:] - one[:, :2]]) for one in (found.boxes, sample.boxes))
+    overlaps = mask.iou(first.astype(np.float64), second, sample.crowd.astype(np.uint8))
+    return np.asarray(overlaps, np.float64).reshape(len(first), len(second))

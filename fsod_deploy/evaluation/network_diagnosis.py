@@ -1,0 +1,32 @@
+"""Asking a network whether it finds the labelled boxes, and whether it names them."""
+
+import numpy as np
+import torch
+
+from ..data import Dataset
+from ..progress import track
+from ..runs import TorchDetector
+from ..runtime import preprocess
+from ..training import prefetch
+from .diagnosis import Share, naming_accuracy, proposal_recall
+
+
+@torch.no_grad()
+def diagnose(detector: TorchDetector, dataset: Dataset, title: str) -> tuple[Share, Share]:
+    """The proposals' recall, and the accuracy on the labelled boxes themselves."""
+    head = detector.network.head
+    known = [index for index, name in enumerate(dataset.names) if name in detector.classes]
+    columns = [detector.classes.index(dataset.names[index]) for index in known]
+    regions, tables = [], []
+    images = prefetch(lambda sample: preprocess(sample.path, detector.network.canvas), dataset.samples)
+    for sample, image in zip(track(dataset.samples, title), images, strict=True):
+        features, size, original = detector.features(image)
+        scale = np.array([size.width / original.width, size.height / original.height] * 2, np.float32)
+        proposals = head.proposals(features)
+        regions.append((proposals.cpu().numpy() / scale).clip(0, [original.width, original.height] * 2))
+        table = np.zeros((len(sample.boxes), len(dataset.names)), np.float32)
+        if len(table):
+            scores = head.classify(features, torch.tensor(sample.boxes * scale).to(proposals))
+            table[:, known] = scores.cpu().numpy()[:, columns]
+        tables.append(table)
+    return proposal_recall(dataset, regions), naming_accuracy(dataset, tables)

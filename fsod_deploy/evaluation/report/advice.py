@@ -1,0 +1,68 @@
+"""What to label next: for the weakest classes, the remedy for their most frequent kind of error."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ...data import Dataset
+from ..matching import GroundTruth
+from .figures import ClassFigures
+
+_MOST = 8
+_ENOUGH_SHOTS = 10
+_SMALL = 1 / 24  # of the image's longer side: one patch of OWL-ViT B/32
+
+
+class Advice(NamedTuple):
+    name: str
+    text: str
+
+
+def advice_for(classes: Sequence[ClassFigures], dataset: Dataset, shots: Mapping[str, int]) -> list[Advice]:
+    """`shots` has the boxes that each class was trained on, where that is known."""
+    advice = []
+    for one in sorted(classes, key=lambda one: -1 if one.ap is None else one.ap):
+        count = shots.get(one.name, _ENOUGH_SHOTS)
+        few = f" It was trained on {count} {'box' if count == 1 else 'boxes'}: bring that to {_ENOUGH_SHOTS} first."
+        if remedy := _remedy(one, classes, dataset):
+            advice.append(Advice(one.name, remedy + few * (count < _ENOUGH_SHOTS)))
+    return advice[:_MOST]
+
+
+def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset) -> str | None:
+    def is_small(truth: GroundTruth) -> bool:
+        (x1, y1, x2, y2), sample = truth.box, dataset.samples[truth.image]
+        return (x2 - x1) * (y2 - y1) < (_SMALL * max(sample.width, sample.height)) ** 2
+
+    if not one.outcomes.truths:
+        return "These images have no box of it, so it could not be measured. Label it in several images."
+    rivals = Counter(match.rival for match in one.false_alarms if match.rival is not None)
+    rival, confused = next(((classes[index].name, count) for index, count in rivals.most_common(1)), ("", 0))
+    loose = sum(match.near and match.rival is None for match in one.false_alarms)
+    stray = len(one.false_alarms) - loose - rivals.total()
+    small = sum(map(is_small, one.misses))
+    missed, alarms = f"of {len(one.outcomes.truths)}", f"of {len(one.false_alarms)}"
+    remedies = [
+        (
+            len(one.misses) - small,
+            f"Missed: {len(one.misses)} {missed}. Label more that look like the misses below, from other scenes.",
+        ),
+        (
+            small,
+            f"Missed and very small: {small} {missed}. Labels alone will do little for those: take closer images, "
+            "or use tiles (OWL) or a larger --size (Detic).",
+        ),
+        (confused, f"False alarms on “{rival}”: {confused} {alarms}. Label images that show both classes."),
+        (
+            loose,
+            f"False alarms that repeat a labelled box or fit it badly: {loose} {alarms}. Draw its boxes tightly and "
+            "by one rule, and label examples that stand close together.",
+        ),
+        (
+            stray,
+            f"False alarms where nothing is labelled: {stray} {alarms}. Label those that are real. For the rest, add "
+            "images like them, and declare the class complete with --complete-class.",
+        ),
+    ]
+    count, remedy = max(remedies, key=lambda pair: pair[0])
+    return remedy if count else None

@@ -1,0 +1,75 @@
+"""A class's counts at its threshold, its curve, and the table of confusions."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..matching import GroundTruth, Match, Outcomes
+
+_MOST_CONFUSED = 20
+_CURVE_POINTS = 150
+
+
+@dataclass(frozen=True)
+class ClassFigures:
+    name: str
+    ap: float | None
+    threshold: float
+    outcomes: Outcomes
+
+    @cached_property
+    def hits(self) -> list[Match]:
+        return self.outcomes.hits(self.threshold)
+
+    @cached_property
+    def false_alarms(self) -> list[Match]:
+        return self.outcomes.false_alarms(self.threshold)
+
+    @cached_property
+    def misses(self) -> list[GroundTruth]:
+        return self.outcomes.misses(self.threshold)
+
+    @property
+    def precision(self) -> float | None:
+        """In percent, as is `recall`."""
+        answers = len(self.hits) + len(self.false_alarms)
+        return 100 * len(self.hits) / answers if answers else None
+
+    @property
+    def recall(self) -> float | None:
+        return 100 * len(self.hits) / len(self.outcomes.truths) if self.outcomes.truths else None
+
+    def curve(self) -> list[tuple[float, float]]:
+        """Recall and precision as the threshold falls. Points are dense at high scores, where they move most."""
+        hits = np.cumsum([hit for _, hit in self.outcomes.evaluated])
+        if not len(hits) or not self.outcomes.truths:
+            return []
+        counts = {*np.geomspace(1, len(hits), _CURVE_POINTS).round().astype(int).tolist()}
+        counts |= {len(self.hits) + len(self.false_alarms)} - {0}
+        points = [(hits[count - 1] / len(self.outcomes.truths), hits[count - 1] / count) for count in sorted(counts)]
+        return [
+            (round(100 * recall, 1), round(100 * precision, 1)) for recall, precision in [(0, points[0][1]), *points]
+        ]
+
+
+class Confusions(NamedTuple):
+    shown: list[int]  # the classes in the table
+    # By labelled class, or None for no labelled box, and by answered class.
+    counts: Counter[tuple[int | None, int]]
+
+
+def confusions_of(classes: Sequence[ClassFigures]) -> Confusions:
+    """An answer on another class's box is a confusion even where its own class is not fully labelled."""
+    counts: Counter[tuple[int | None, int]] = Counter()
+    involved = np.zeros(len(classes), int)
+    for index, one in enumerate(classes):
+        for match in one.outcomes.matches:
+            if match.score >= one.threshold and (match.evaluated or match.rival is not None):
+                counts[index if match.hit else match.rival, index] += 1
+                if match.rival is not None:
+                    involved[[index, match.rival]] += 1
+    return Confusions(sorted(np.argsort(-involved, kind="stable")[:_MOST_CONFUSED].tolist()), counts)

@@ -1,0 +1,119 @@
+"""The report's images: crops around hits, false alarms and misses, and training images with their masks."""
+
+import base64
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice, zip_longest
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from ...data import Dataset, Sample, Size, read_image
+from ...errors import ImageError
+from ..matching import GroundTruth, Match
+from .figures import ClassFigures
+
+GALLERY_SIZE = 24
+MOST_TRAINING_IMAGES = 300
+_CROP_SIDE, _WHOLE_SIDE = 200, 360
+_CONTEXT = 1.8  # a crop's side, in sides of its box
+
+
+class Outline(NamedTuple):
+    kind: str  # a class of the style sheet
+    label: str
+    box: Sequence[float]
+
+
+class Tile(NamedTuple):
+    address: str | None  # a data: URL, or None if the image cannot be read
+    window: tuple[float, float, float, float]  # x1, y1, x2, y2 in the image's pixels
+    outlines: list[Outline]
+    caption: str
+    file: str
+
+
+def galleries(classes: Sequence[ClassFigures], dataset: Dataset) -> dict[str, list[Tile]]:
+    """The classes take turns, weakest first, each with its most confident answers or its largest misses."""
+
+    def match_tile(one: ClassFigures, match: Match) -> Tile:
+        on = "" if match.rival is None else f", on {classes[match.rival].name}"
+        outline = Outline("hit" if match.hit else "alarm", one.name, match.box)
+        return _crop(dataset, match.image, outline, f"{one.name} {match.score:.2f}{on}")
+
+    def miss_tile(one: ClassFigures, truth: GroundTruth) -> Tile:
+        seen = "not found" if truth.found_at is None else f"only {truth.found_at:.2f}"
+        return _crop(dataset, truth.image, Outline("miss", one.name, truth.box), f"{one.name}, {seen}")
+
+    def largest_first(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
+        return sorted(truths, key=lambda truth: (truth.box[0] - truth.box[2]) * (truth.box[3] - truth.box[1]))
+
+    weakest = sorted(classes, key=lambda one: one.ap or 0)
+    return {
+        "Hits": [match_tile(*pair) for pair in _in_turns((one, one.hits) for one in weakest)],
+        "False alarms": [match_tile(*pair) for pair in _in_turns((one, one.false_alarms) for one in weakest)],
+        "Misses": [miss_tile(*pair) for pair in _in_turns((one, largest_first(one.misses)) for one in weakest)],
+    }
+
+
+def masked_classes(record: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    """Those that one image of a run's negatives.json does not count for at all."""
+    if "masked" in record:
+        return list(record["masked"])
+    counted = {*record["labelled"], *record["negatives"]}
+    return [name for name in names if name not in counted]
+
+
+def training_tile(shots: Dataset, sample: Sample, record: Mapping[str, Any]) -> Tile:
+    masked = masked_classes(record, shots.names)
+    rest = f" and {len(masked) - 6} more" if len(masked) > 6 else ""
+    regions = [Outline("masked", region["label"], region["box"]) for region in record["regions"]]
+    spared = dict.fromkeys(region.label for region in regions)
+    notes = [
+        f"Labelled: {', '.join(record['labelled']) or 'nothing'}.",
+        f"Masked everywhere: {', '.join(masked[:6])}{rest}." * bool(masked),
+        f"Masked regions: {', '.join(spared)}." * bool(spared),
+    ]
+    window = 0, 0, sample.width, sample.height
+    outlines = regions + _labels(shots, sample)
+    return Tile(_address(sample, window, _WHOLE_SIDE), window, outlines, " ".join(notes).strip(), sample.path.name)
+
+
+def _in_turns(groups: Iterable[tuple[ClassFigures, Sequence[Any]]]) -> Iterable[tuple[ClassFigures, Any]]:
+    pairs = ([(one, item) for item in items[:GALLERY_SIZE]] for one, items in groups)
+    return islice(filter(None, chain.from_iterable(zip_longest(*pairs))), GALLERY_SIZE)
+
+
+def _labels(dataset: Dataset, sample: Sample) -> list[Outline]:
+    rows = zip(sample.classes.tolist(), sample.boxes.tolist(), strict=True)
+    return [Outline("label", dataset.categories[index].name, box) for index, box in rows]
+
+
+def _crop(dataset: Dataset, image: int, outline: Outline, caption: str) -> Tile:
+    sample = dataset.samples[image]
+    x1, y1, x2, y2 = outline.box
+    side = max(_CONTEXT * max(x2 - x1, y2 - y1), max(sample.width, sample.height) / 10)
+    width, height = min(side, sample.width), min(side, sample.height)
+    left = min(max((x1 + x2 - width) / 2, 0), sample.width - width)
+    top = min(max((y1 + y2 - height) / 2, 0), sample.height - height)
+    window = left, top, left + width, top + height
+    return Tile(
+        _address(sample, window, _CROP_SIDE), window, [*_labels(dataset, sample), outline], caption, sample.path.name
+    )
+
+
+def _address(sample: Sample, window: tuple[float, float, float, float], side: int) -> str | None:
+    x1, y1, x2, y2 = window
+    scale = side / max(x2 - x1, y2 - y1)
+    try:
+        image, size = read_image(sample.path, lambda size: Size(*(max(round(one * scale), 1) for one in size)))
+    except ImageError:
+        return None
+    shrunk = [image.width / size.width, image.height / size.height] * 2
+    left, top, right, bottom = (
+        min(edge * factor, limit) for edge, factor, limit in zip(window, shrunk, image.size * 2, strict=True)
+    )
+    wanted = max(round((x2 - x1) * scale), 1), max(round((y2 - y1) * scale), 1)
+    content = io.BytesIO()
+    image.resize(wanted, Image.Resampling.BICUBIC, (left, top, right, bottom)).save(content, "JPEG", quality=75)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()

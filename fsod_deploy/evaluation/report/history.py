@@ -1,0 +1,27 @@
+"""What a run recorded of its fine-tuning, read back."""
+
+from pathlib import Path
+from typing import Any
+
+from ...data import Dataset, find_subsets, load_json, read_subset
+from ...errors import FsodError, check_format_version
+from ...runs import FORMAT_VERSION, SPLIT
+from .page import Training
+
+
+def read_shots(run: Path) -> Dataset:
+    """The training images may be gone by now."""
+    return read_subset(find_subsets(run / SPLIT)[0], None, need_images=False)[0]
+
+
+def read_history(run: Path) -> Training:
+    metrics = _read(run / "metrics.json", {"steps", "trained"})
+    return Training(read_shots(run), metrics, _read(run / "negatives.json", {"method", "teachers", "images"}))
+
+
+def _read(path: Path, keys: set[str]) -> dict[str, Any]:
+    stored = load_json(path)
+    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, FORMAT_VERSION, path)
+    if missing := sorted(keys - stored.keys()):
+        raise FsodError(f'{path} has no "{missing[0]}". Restore the file, or leave out --report.')
+    return stored

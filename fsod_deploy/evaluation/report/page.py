@@ -1,0 +1,102 @@
+"""Putting the report together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...data import Dataset
+from ...errors import FsodError
+from ...files import write_text
+from ...runtime import Detections
+from ...version import __version__
+from ..matching import outcomes_of
+from ..metrics import Metrics
+from ..thresholds import choose_thresholds
+from .advice import advice_for
+from .figures import ClassFigures, confusions_of
+from .galleries import GALLERY_SIZE, MOST_TRAINING_IMAGES, galleries, masked_classes, training_tile
+
+_MOST_CURVES = 48
+_GENERATOR = '<meta name="generator" content="fsod-deploy'
+
+
+@dataclass(frozen=True)
+class Measured:
+    dataset: Dataset
+    detections: Sequence[Detections]
+    metrics: Metrics
+    source: str  # "test", or a run's "measured_on"
+    seen: int = 0  # images that should have been new to the detector, and were not
+
+
+@dataclass(frozen=True)
+class Training:
+    """What a run stores of its fine-tuning."""
+
+    shots: Dataset
+    metrics: Mapping[str, Any]
+    negatives: Mapping[str, Any]
+
+
+def check_destination(path: Path) -> None:
+    """Refuse, before any work, a place where a report would destroy anything but an earlier report."""
+    if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
+        raise FsodError(f"--report {path} is not the name of an .html file. Give one such as report.html.")
+    if path.exists() and path.stat().st_size and _GENERATOR.encode() not in path.read_bytes():
+        raise FsodError(f"--report {path} exists and is not a report. Choose another name, or delete it first.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_report(
+    path: Path, title: str, measured: Measured, thresholds: Mapping[str, float] | None, training: Training | None
+) -> None:
+    """Without `thresholds`, those with the best F1 on the measured data stand in, and the page says so."""
+    dataset = measured.dataset
+    limits = thresholds or choose_thresholds(dataset, measured.detections, 0.5)
+    classes = [
+        ClassFigures(name, measured.metrics.per_class[name], limits.get(name, 1), outcomes)
+        for name, outcomes in zip(dataset.names, outcomes_of(dataset, measured.detections), strict=True)
+    ]
+    shots = dict(zip(training.shots.names, training.shots.box_counts(), strict=True)) if training else {}
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
+    page = template.render(
+        version=__version__,
+        title=title,
+        measured=measured,
+        own_thresholds=bool(thresholds),
+        classes=classes,
+        curves=sorted((one for one in classes if one.ap is not None), key=lambda one: one.ap or 0)[:_MOST_CURVES],
+        confusions=confusions_of(classes),
+        galleries=galleries(classes, dataset),
+        gallery_size=GALLERY_SIZE,
+        advice=advice_for(classes, dataset, shots),
+        shots=shots,
+        training=training,
+        **_teacher(training),
+    )
+    write_text(path, page.encode(errors="replace").decode())  # a file name need not be valid text
+
+
+def _teacher(training: Training | None) -> dict[str, Any]:
+    """The training images, those with the most masked first."""
+    if training is None:
+        return {"training_tiles": [], "suspicious": []}
+    shots, samples = training.shots, {sample.id: sample for sample in training.shots.samples}
+    records = [record for record in training.negatives["images"] if record["id"] in samples]
+    doubts = {record["id"]: len(record["regions"]) + len(masked_classes(record, shots.names)) for record in records}
+    records.sort(key=lambda record: -doubts[record["id"]])
+    return {
+        "training_tiles": [training_tile(shots, samples[one["id"]], one) for one in records[:MOST_TRAINING_IMAGES]],
+        "suspicious": [
+            samples[record["id"]].path.name
+            for record in records[:5]
+            if doubts[record["id"]] and training.negatives["teachers"]
+        ],
+    }

@@ -1,0 +1,122 @@
+"""The parity gate: an export must give its run's detections, starting from image files."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..data import Dataset, ImageSource
+from ..errors import FsodError, ParityError
+from ..evaluation import score
+from ..progress import track
+from ..runs import TorchDetector
+from ..runtime import Arrays, Detections, ExportedDetector, postprocess, preprocess
+from .matching import LIMITS, Agreement, agreement
+
+OWN_IMAGES = 5  # compared when no data is given
+# The run or, where plans are built without it, their ONNX graphs.
+Reference = TorchDetector | ExportedDetector
+
+_UNCHANGED = "The repository is as it was."
+
+
+def check_parity(
+    run: Reference, exported: ExportedDetector, images: Sequence[ImageSource], labels: Dataset | None
+) -> dict[str, Any]:
+    """The result, for the repository's record. `labels`, if given, are those of `images`."""
+    limits = LIMITS[exported.precision]
+    expected: list[Detections] = []
+    found: list[Detections] = []
+    # The graphs were traced with one image. Size 2 shows that the batch axis is free; a repeat replays a CUDA graph.
+    size = min(2, exported.max_batch or 2)
+    groups = [[image] for image in images[:2]] + [images[first : first + size] for first in range(2, len(images), size)]
+    for group in track(groups, "Checking parity"):
+        expected += [run.predict(image, 0) for image in group]
+        try:
+            found += exported.predict_batch(group, 0)
+        except FsodError as error:
+            raise ParityError(f"The export fails where the run does not: {error} {_UNCHANGED}") from None
+
+    result = agreement(expected, found, limits)
+    if not result.compared and exported.record.decoding.floor >= 0:  # nothing is above the floor, so look under it
+        _remove_floor(run)
+        _remove_floor(exported)
+        return check_parity(run, exported, images, None)
+    if result.share < limits.matched:
+        shares = [agreement([one], [other], limits).share for one, other in zip(expected, found, strict=True)]
+        worst = images[int(np.argmin(shares))]
+        where = "a generated image" if isinstance(worst, bytes) else worst
+        raise ParityError(
+            f"The export differs from the run, first in {first_difference(run, exported, worst)}. "
+            f"{result.matched} of {result.compared} detections match, and {limits.matched:.0%} must (IoU "
+            f"{limits.iou}, score within {limits.score}); the worst is {where}. {_UNCHANGED} {_advice(exported)}"
+        )
+    report = _report(result, len(images)) | {"limits": limits._asdict(), "device": exported.device}
+    if labels:
+        before, after = score(labels, expected).ap, score(labels, found).ap
+        if before - after > limits.ap_lost:
+            raise ParityError(
+                f"The export's detections score {after:.2f} AP on {labels.source}, and the run's {before:.2f}; at "
+                f"most {limits.ap_lost} may be lost. {_UNCHANGED} {_advice(exported)}"
+            )
+        report |= {"run_ap": before, "export_ap": after}
+    return report
+
+
+def _remove_floor(detector: Reference) -> None:
+    if isinstance(detector, TorchDetector):
+        detector.decoding = replace(detector.decoding, floor=-1)
+    else:
+        detector.record = detector.record.model_copy(update={"decoding": replace(detector.record.decoding, floor=-1)})
+
+
+def first_difference(run: Reference, exported: ExportedDetector, image: ImageSource) -> str:
+    """Swap the export's stages into the run one at a time, and name the first that changes the detections."""
+    limits, record = LIMITS[exported.precision], exported.record
+    if isinstance(run, ExportedDetector):
+        return _differing_graph(run, exported, image)
+    own, theirs = preprocess(image, run.network.canvas), preprocess(image, record.canvas)
+    if own.size != theirs.size or not np.array_equal(own.pixels, theirs.pixels):
+        return "preprocessing"
+
+    features, size, original = run.features(image)
+    expected = run.finish(features, [(size, original)], 0)
+    inputs: Arrays = {"pixels": own.pixels[None], "size": np.array([size], np.int32)}
+    arrays = exported.trunk.run(inputs)
+    swapped = {name: torch.from_numpy(arrays[name]).to(tensor.device) for name, tensor in features.items()}
+    if agreement(expected, run.finish(swapped, [(size, original)], 0), limits).share < limits.matched:
+        errors = ", ".join(f"{name} {(swapped[name] - features[name]).abs().max():.2g}" for name in features)
+        return f"the trunk (largest errors: {errors})"
+
+    candidates = {name: array[0] for name, array in exported.head.run(inputs | arrays).items()}
+    for stage, decoding in (("the head", run.decoding), ("postprocessing", record.decoding)):
+        if agreement(expected, [postprocess(candidates, size, original, decoding, 0)], limits).share < limits.matched:
+            return stage
+    return "batching, as each stage agrees on one image alone"
+
+
+def _differing_graph(graphs: ExportedDetector, exported: ExportedDetector, image: ImageSource) -> str:
+    limits, prepared = LIMITS[exported.precision], preprocess(image, exported.record.canvas)
+    inputs: Arrays = {"pixels": prepared.pixels[None], "size": np.array([prepared.size], np.int32)}
+    candidates = {name: array[0] for name, array in graphs.head.run(inputs | exported.trunk.run(inputs)).items()}
+    swapped = postprocess(candidates, prepared.size, prepared.original, graphs.record.decoding, 0)
+    return (
+        "the trunk" if agreement([graphs.predict(image, 0)], [swapped], limits).share < limits.matched else "the head"
+    )
+
+
+def _report(result: Agreement, images: int) -> dict[str, Any]:
+    return {
+        "images": images,
+        "compared": result.compared,
+        "matched": result.matched,
+        "worst_score_error": result.worst_score_error,
+    }
+
+
+def _advice(exported: ExportedDetector) -> str:
+    if exported.precision != "fp32":
+        return "Export with --precision fp32."
+    return "In FP32 this is a fault of the exporter or the runtime: report it, with their versions."

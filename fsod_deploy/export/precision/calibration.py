@@ -1,0 +1,53 @@
+"""The ranges of each layer's inputs and outputs on some images, for static INT8 scales."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+# Per layer and call, this many input rows are kept to measure what quantising that layer costs.
+_ROWS = 64
+
+
+@dataclass
+class Seen:
+    """`lowest` and `highest` are of the input, per channel."""
+
+    lowest: Tensor
+    highest: Tensor
+    output_range: Tensor  # [2]
+    rows: list[Tensor] = field(default_factory=list)
+
+    def evened(self) -> tuple[Tensor, Tensor]:
+        """A centre and a gain per channel that bring a linear layer's inputs into -1 to 1.
+
+        A transformer's channels differ too much for one scale, so half of each one's spread is left to the weights
+        (SmoothQuant, Xiao et al., 2023). Layers with the same input get the same values, and so share the work.
+        """
+        spread = ((self.highest - self.lowest) / 2).clamp(min=1e-12)
+        spread = spread.clamp(min=spread.mean() / 10)  # a channel may be idle only in these images
+        return (self.highest + self.lowest) / 2, (spread * spread.max()).rsqrt()
+
+
+@torch.no_grad()
+def observe(layers: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Seen]:
+    seen: dict[nn.Module, Seen] = {}
+    generator = torch.Generator().manual_seed(0)
+
+    def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+        values = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
+        rows = values.reshape(-1, values.shape[-1])
+        low, high, ends = rows.amin(0), rows.amax(0), torch.stack(output.aminmax())
+        old = seen.setdefault(layer, Seen(low, high, ends))
+        old.lowest, old.highest = old.lowest.minimum(low), old.highest.maximum(high)
+        old.output_range = torch.stack(torch.cat([old.output_range, ends]).aminmax())
+        if isinstance(layer, nn.Linear):
+            old.rows.append(rows[torch.randperm(len(rows), generator=generator)[:_ROWS]])
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(record))
+        run()
+    return seen

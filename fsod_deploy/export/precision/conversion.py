@@ -1,0 +1,109 @@
+"""A copy of a trunk or a head whose layers record another precision when they are traced."""
+
+import copy
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from .calibration import Seen, observe
+from .half import Halved
+from .int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
+from .qdq import PairedConvolution, PairedLinear
+
+# A linear layer gets fixed scales only if they change its output by no more than this share.
+_MOST_ERROR = 0.03
+# A convolution with fewer input channels per group is no faster in integers.
+_LEAST_CHANNELS = 16
+_LEAST_PATCH = 16
+
+
+def at_precision(module: nn.Module, precision: str, format: str, show: Callable[[nn.Module], object]) -> nn.Module:
+    """`module` does not change, and lends the tensors that stay FP32. `show` runs its copy on some images."""
+    twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+    _replace_patch_embeddings(twin)
+    if precision == "fp32":
+        return twin
+    _fold_norms(twin)
+    layers = [
+        (parent, name, layer)
+        for parent in twin.modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and not getattr(layer, "keep_float", False)
+    ]
+    fixed = [layer for *_, layer in layers if precision == "int8" and _suits_integers(layer)]
+    seen = observe(fixed, lambda: show(twin)) if fixed else {}
+    for parent, name, layer in layers:
+        if precision == "int8" and format == "onnx":
+            setattr(parent, name, _for_onnx_runtime(layer, seen.get(layer)))
+        else:
+            setattr(parent, name, _for_a_gpu(layer, seen.get(layer)))
+    return twin
+
+
+def _suits_integers(layer: nn.Linear | nn.Conv2d) -> bool:
+    return isinstance(layer, nn.Linear) or (layer.groups == 1 and layer.in_channels >= _LEAST_CHANNELS)
+
+
+@torch.no_grad()
+def _error(stand_in: nn.Module, layer: nn.Module, seen: Seen) -> float:
+    rows = torch.cat(seen.rows)
+    exact = layer(rows)
+    return float((stand_in(rows) - exact).norm() / exact.norm().clamp(min=1e-12))
+
+
+def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
+    if seen is None:
+        return layer
+    if isinstance(layer, nn.Conv2d):
+        return QuantisedConvolution(layer, seen)
+    fixed, row_wise = FixedLinear(layer, seen), RowWiseLinear(layer)
+    return fixed if _error(fixed, layer, seen) <= max(_error(row_wise, layer, seen), _MOST_ERROR) else row_wise
+
+
+def _for_a_gpu(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
+    if seen is None:
+        return Halved(layer)
+    if isinstance(layer, nn.Conv2d):
+        return PairedConvolution(layer, seen)
+    paired = PairedLinear(layer, seen)
+    if _error(paired, layer, seen) <= _MOST_ERROR:
+        return paired
+    vars(layer)["stays_half"] = False  # its neighbours give FP32
+    return Halved(layer)
+
+
+def _fold_norms(module: nn.Module) -> None:
+    """A frozen batch norm is a scale and a shift, which the convolution before it can apply."""
+    for parent in list(module.modules()):
+        for (_, layer), (name, norm) in pairwise(list(parent.named_children())):
+            if isinstance(layer, nn.Conv2d) and isinstance(norm, FrozenBatchNorm2d):
+                scale: Tensor = norm.weight * (norm.running_var + norm.eps).rsqrt()
+                layer.weight = nn.Parameter(layer.weight.detach() * scale[:, None, None, None])
+                layer.bias = nn.Parameter(norm.bias - norm.running_mean * scale)
+                setattr(parent, name, nn.Identity())
+
+
+class _Patchwise(nn.Module):
+    """A convolution whose stride is its size, as one matrix product. Runtimes are slow at so wide a stride."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self._side = layer.stride[0]
+        self.product = nn.Linear(layer.weight[0].numel(), layer.out_channels, bias=False, device="meta")
+        self.product.weight, self.product.bias = nn.Parameter(layer.weight.detach().flatten(1)), layer.bias  # type: ignore[assignment]
+
+    def forward(self, images: Tensor) -> Tensor:
+        side, (channels, height, width) = self._side, map(int, images.shape[1:])
+        cut = images.reshape(-1, channels, height // side, side, width // side, side).permute(0, 2, 4, 1, 3, 5)
+        patches = self.product(cut.reshape(-1, channels * side * side))
+        return patches.reshape(-1, height // side, width // side, int(patches.shape[1])).permute(0, 3, 1, 2)
+
+
+def _replace_patch_embeddings(module: nn.Module) -> None:
+    for parent in list(module.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Conv2d) and layer.stride == layer.kernel_size and layer.stride[0] >= _LEAST_PATCH:
+                setattr(parent, name, _Patchwise(layer))

@@ -1,0 +1,69 @@
+"""Building a repository's tasks for this machine, from the ONNX graphs that it keeps."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from ..data import Dataset, ImageSource, generated_images
+from ..errors import FsodError
+from ..progress import log
+from ..runtime import PROVENANCE_FILE, ExportedDetector, Format, TaskRecord, built_for, graph_path, require_tasks
+from .backends.tensorrt import require_tensorrt
+from .parity import OWN_IMAGES, check_parity
+from .pipeline import Exported
+from .repository.writer import check_destination, stage_task
+
+
+def rebuild(repository: Path, out: Path, format: Format, check: Dataset | None) -> Iterator[Exported]:
+    """Give each task a new version in `out`, checked against its graphs on ONNX Runtime. No run is needed."""
+    tasks = require_tasks(repository)
+    here = require_tensorrt() if format == "tensorrt" else None
+    for task in tasks:
+        check_destination(out, task.name)
+        if task.precision == "int8" and task.format != format:
+            raise FsodError(
+                f"{task.name} has INT8 graphs for --format {task.format}, which differ from those for {format}. "
+                f"Export its run with --format {format}, or with --precision fp16, whose graphs suit both."
+            )
+    images: list[ImageSource] = [sample.path for sample in check.samples] if check else []
+    if not images:
+        log.info("Parity is checked on generated images. --check DATA uses your own.")
+    for task in tasks:
+        targets = {built_for(repository / step) for step in (task.steps.trunk, task.steps.head)}
+        if out.resolve() == repository.resolve() and task.format == format and targets == {here}:
+            log.info("%s is built for this machine already.", task.name)
+        else:
+            yield _rebuild(repository, task, out, format, images or generated_images(OWN_IMAGES), check)
+
+
+def _rebuild(
+    repository: Path, task: TaskRecord, out: Path, format: Format, images: Sequence[ImageSource], check: Dataset | None
+) -> Exported:
+    trunk, head = repository / task.steps.trunk, repository / task.steps.head
+    provenance = json.loads((repository / task.name / str(task.version) / PROVENANCE_FILE).read_bytes())
+    labels = check if check and set(check.names) & set(task.decoding.classes) else None
+    with stage_task(
+        out,
+        name=task.name,
+        model=task.model,
+        format=format,
+        precision=task.precision,
+        canvas=task.canvas,
+        decoding=task.decoding,
+        max_batch=task.max_batch,
+        trunk_key=task.trunk_key,
+        write_trunk=partial(_copy_graph, trunk),
+        write_head=partial(_copy_graph, head),
+        least_version=task.version,
+    ) as staged:
+        as_graphs = task.model_copy(update={"format": "onnx"})
+        with ExportedDetector(as_graphs, trunk, head) as reference, staged.open() as built:
+            parity = check_parity(reference, built, images, labels)
+        staged.commit(provenance | {"rebuilt": {"from_version": task.version, "parity": parity}})
+        return Exported(out / task.name, staged.record, parity)
+
+
+def _copy_graph(step: Path, path: Path) -> None:
+    shutil.copyfile(graph_path(step, "onnx"), path)

@@ -1,0 +1,1 @@
+"""Writing a Triton model repository, and changing its versions."""

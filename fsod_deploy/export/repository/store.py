@@ -1,0 +1,42 @@
+"""What every change to a repository needs: its lock, and putting away the steps that no task runs."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from ...errors import FsodError
+from ...progress import log
+from ...runtime import TaskRecord, list_tasks
+
+_LOCK_FILE = ".fsod-deploy.lock"
+
+
+@contextmanager
+def locked(repository: Path) -> Iterator[None]:
+    """Make the repository if need be, and keep other writers out. A failure removes what was made for that."""
+    lock = repository / _LOCK_FILE
+    made = [path for path in (lock, *lock.absolute().parents) if not path.exists()]
+    repository.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(lock):
+            for leftover in (*repository.glob(".partial-*"), *repository.glob("[!.]*/.partial-*")):  # after a kill
+                shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink()
+            yield
+    except BaseException:
+        for path in made:
+            with suppress(OSError):  # another export has filled it meanwhile
+                path.unlink() if path == lock else path.rmdir()
+        raise
+
+
+def retire(repository: Path, superseded: TaskRecord) -> None:
+    """Move the steps that no task runs any longer into their version's folder, where Triton does not load them."""
+    try:
+        in_use = {name for task in list_tasks(repository) for name in task.steps.names}
+        for name in set(superseded.steps.names) - in_use:
+            (repository / name).rename(repository / superseded.name / str(superseded.version) / name)
+    except (OSError, FsodError) as error:
+        log.warning("The change is complete, but the steps of version %d stay in place: %s", superseded.version, error)

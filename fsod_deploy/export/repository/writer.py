@@ -1,0 +1,216 @@
+"""Adding a task to a model repository, whole or not at all. docs/repository.md has the layout.
+
+A task is built and checked in a temporary folder. The commit moves its steps in, under a lock, and then
+replaces the one file that points at them: the task's config.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ...errors import FsodError
+from ...files import sha256_of, staged, write_text
+from ...progress import log
+from ...runtime import (
+    ALL_TASKS,
+    CONFIG_FILE,
+    PROVENANCE_FILE,
+    STEP_NAME,
+    VERSION_CONFIG_FILE,
+    Canvas,
+    Decoding,
+    ExportedDetector,
+    Format,
+    Precision,
+    Steps,
+    TaskRecord,
+    find_step,
+    format_config,
+    graph_path,
+    has_config,
+    list_tasks,
+    read_config,
+    read_task,
+)
+from ..backends.tensorrt import require_tensorrt
+from .configs import ensemble_config, python_config
+from .signatures import Signature, config_signature, postprocess_signature, preprocess_signature
+from .steps import python_step_files, step_name, write_files, write_graph_step
+from .store import locked, retire
+
+# Triton does not undo percent-encoding in its URLs, so a name must stand in one as it is.
+_TASK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@,~-]{0,127}")
+
+
+def check_task_name(name: str) -> None:
+    if not _TASK_NAME.fullmatch(name):
+        raise FsodError(
+            f"{name!r} cannot name a task, because the name goes into URLs and paths. Choose one with --name: up to "
+            "128 ASCII letters, digits and _ - . + = @ , ~ that start with a letter, a digit or _."
+        )
+    if STEP_NAME.fullmatch(name) or name == ALL_TASKS:
+        raise FsodError(f"{name!r} is a name that is kept for the server's own models. Choose another with --name.")
+
+
+def check_destination(repository: Path, name: str) -> None:
+    """Refuse, before any long work, what a commit would refuse."""
+    check_task_name(name)
+    nearest = next(path for path in (repository, *repository.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise FsodError(f"{nearest} is not a folder that you can write to. Choose another --out.")
+    if read_task(repository):
+        raise FsodError(f"{repository} is a task. Give --out the repository that holds it.")
+    entries = [entry for entry in repository.glob("[!.]*") if entry.name != "lost+found"]
+    if entries and not any(map(has_config, entries)):
+        raise FsodError(f"{repository} is not empty, and is not a model repository. Choose another --out.")
+    if (repository / name).exists() and name not in {task.name for task in list_tasks(repository)}:
+        raise FsodError(f"{repository / name} exists, and is not a task of fsod-deploy. Choose another --name.")
+
+
+class StagedTask:
+    """A task that is built, and not yet in its repository."""
+
+    def __init__(self, repository: Path, scratch: Path, record: TaskRecord, signatures: dict[str, Signature]) -> None:
+        self.record = record
+        """If another export of this task commits first, `commit` raises the version."""
+        self._repository = repository
+        self._scratch = scratch
+        self._signatures = signatures
+
+    def open(self, device: str | None = None) -> ExportedDetector:
+        return ExportedDetector(self.record, self._folder("trunk"), self._folder("head"), device)
+
+    def commit(self, provenance: Mapping[str, Any]) -> None:
+        """Make this the task's current version, and store `provenance` with it as JSON."""
+        repository, name = self._repository, self.record.name
+        provenance_json = json.dumps(provenance, indent=2) + "\n"
+        with locked(repository), ExitStack() as undo:
+            check_destination(repository, name)
+            previous = read_task(repository / name)
+            version = max(self.record.version, _next_version(repository / name))
+            record = self.record.model_copy(update={"version": version})
+            self._check_same_trunk()
+            self._place_steps(undo)
+
+            config = format_config(ensemble_config(record, self._signatures))
+            stored = {VERSION_CONFIG_FILE: config.encode(), PROVENANCE_FILE: provenance_json.encode()}
+            if previous is None:
+                with staged(repository / name) as folder:
+                    write_files(folder / str(version), stored)
+                    write_files(folder, {CONFIG_FILE: config.encode()})
+            else:
+                with staged(repository / name / str(version)) as folder:
+                    write_files(folder, stored)
+                undo.callback(shutil.rmtree, repository / name / str(version))
+                write_text(repository / name / CONFIG_FILE, config)
+            undo.pop_all()
+            self.record = record
+            if previous:
+                retire(repository, previous)
+
+    def _check_same_trunk(self) -> None:
+        """An INT8 trunk's name leaves out the images that gave its scales, so that later tasks reuse it."""
+        own, stored = self._scratch / "trunk", find_step(self._repository, self.record.steps.trunk)
+        if self.record.precision != "int8" or not stored or not own.exists():
+            return
+        if sha256_of(graph_path(own, "onnx")) != sha256_of(graph_path(stored, "onnx")):
+            raise FsodError(f"Another export has just stored {stored}. Export again, to check this task on that trunk.")
+
+    def _place_steps(self, undo: ExitStack) -> None:
+        for role, name in self.record.steps:
+            target = self._repository / name
+            if target.exists():  # a step's name is a hash of its content
+                continue
+            if retired := find_step(self._repository, name):
+                retired.rename(target)
+                undo.callback(target.rename, retired)
+            else:
+                if not (self._scratch / role).exists():
+                    raise FsodError(f"{target} was removed during this export. Export again.")
+                with staged(target) as folder:
+                    shutil.move(self._scratch / role, folder)
+                undo.callback(shutil.move, target, self._scratch / role)
+
+    def _folder(self, role: str) -> Path:
+        built = self._scratch / role
+        return built if built.exists() else find_step(self._repository, getattr(self.record.steps, role)) or built
+
+
+@contextmanager
+def stage_task(
+    repository: Path,
+    *,
+    name: str,
+    model: str,
+    format: Format,
+    precision: Precision,
+    canvas: Canvas,
+    decoding: Decoding,
+    max_batch: int,
+    trunk_key: str,
+    write_trunk: Callable[[Path], None],
+    write_head: Callable[[Path], None],
+    least_version: int = 1,
+) -> Iterator[StagedTask]:
+    """Build a task without touching `repository`.
+
+    `write_trunk` and `write_head` each write an ONNX graph to the path that they are given. `trunk_key` is a
+    hash of all that decides the trunk's graph: if the repository has that trunk, `write_trunk` is not called.
+    """
+    check_destination(repository, name)
+    target = require_tensorrt() if format == "tensorrt" else None
+    built_for = (max_batch, target.model_dump() if target else None)
+    with TemporaryDirectory(prefix="fsod-deploy-export-") as temporary:
+        scratch = Path(temporary)
+        signatures = {"preprocess": preprocess_signature(canvas)}
+        preprocess = python_step_files("preprocess", python_config(signatures["preprocess"], max_batch, canvas))
+        write_files(scratch / "preprocess", preprocess)
+
+        trunk_name = step_name("trunk", trunk_key, built_for)
+        if trunk := find_step(repository, trunk_name):
+            log.info("Reusing %s.", trunk)
+            signatures["trunk"] = config_signature(read_config(trunk))
+        else:
+            for other in list_tasks(repository):
+                if (other.trunk_key, other.format) == (trunk_key, format) and other.max_batch != max_batch:
+                    log.warning("With --max-batch %d, this task would share %s's trunk.", other.max_batch, other.name)
+                    break
+            signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, target)
+        signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, target)
+
+        signatures["postprocess"] = postprocess_signature(signatures["head"], decoding)
+        postprocess = python_step_files("postprocess", python_config(signatures["postprocess"], max_batch, decoding))
+        write_files(scratch / "postprocess", postprocess)
+
+        version = max(least_version, _next_version(repository / name))
+        head_hash = sha256_of(graph_path(scratch / "head", "onnx"))
+        steps = Steps(
+            preprocess=step_name("preprocess", preprocess),
+            trunk=trunk_name,
+            head=step_name("head", name, version, head_hash, built_for),
+            postprocess=step_name("postprocess", name, version, postprocess),
+        )
+        record = TaskRecord(
+            name=name,
+            version=version,
+            model=model,
+            format=format,
+            precision=precision,
+            max_batch=max_batch,
+            steps=steps,
+            trunk_key=trunk_key,
+            canvas=canvas,
+            decoding=decoding,
+        )
+        ensemble_config(record, signatures)  # raises if the steps do not fit together
+        yield StagedTask(repository, scratch, record, signatures)
+
+
+def _next_version(task: Path) -> int:
+    return 1 + max((int(folder.name) for folder in task.glob("*") if folder.name.isdecimal()), default=0)

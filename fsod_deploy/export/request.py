@@ -1,0 +1,68 @@
+"""All that an export is asked to do, read and checked before torch is even imported."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast, get_args
+
+from ..data import Dataset, read_dataset
+from ..errors import FsodError
+from ..evaluation import check_scorable
+from ..models import FAMILIES
+from ..runs import Manifest, read_manifest
+from ..runtime import Format, Precision
+from .backends.tensorrt import require_tensorrt
+from .repository.writer import check_destination
+
+_LARGEST_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Path
+    manifest: Manifest
+    repository: Path
+    name: str
+    format: Format
+    precision: Precision
+    check: Dataset | None
+    max_batch: int
+    proposals: int | None
+
+
+def check_request(
+    run: Path,
+    repository: Path,
+    name: str | None,
+    format: str,
+    precision: str,
+    check: Path | None,
+    images: Path | None,
+    max_batch: int,
+    proposals: int | None = None,
+) -> Request:
+    for title, value, known in (("format", format, get_args(Format)), ("precision", precision, get_args(Precision))):
+        if value not in known:
+            raise FsodError(f"The {title} must be one of {', '.join(known)}; got {value!r}.")
+    if not 1 <= max_batch <= _LARGEST_BATCH:
+        raise FsodError(f"max_batch must be from 1 to {_LARGEST_BATCH}; got {max_batch!r}.")
+    manifest = read_manifest(run)
+    if proposals is not None:
+        if FAMILIES[manifest.network.model] != "detic":
+            raise FsodError(f"--proposals is for Detic. {manifest.network.model} scores every patch.")
+        if not 1 <= proposals <= manifest.network.proposals:
+            raise FsodError(f"--proposals must be from 1 to the run's {manifest.network.proposals}; got {proposals!r}.")
+    name = run.resolve().name if name is None else name
+    check_destination(repository, name)
+    if format == "tensorrt":
+        require_tensorrt()
+    dataset = None
+    if check:
+        dataset = read_dataset(check, images, role="test")
+        check_scorable(dataset)
+        if not set(dataset.names) & set(manifest.decoding.classes):
+            raise FsodError(
+                f"--check {check} has none of the classes of {run}. Give data that the run was trained for."
+            )
+    return Request(
+        run, manifest, repository, name, cast(Format, format), cast(Precision, precision), dataset, max_batch, proposals
+    )

@@ -1,0 +1,67 @@
+"""From the key layout of Detic's official checkpoints to ours."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from ...errors import FsodError
+from ...progress import log
+from .backbones import BACKBONES
+from .tensor_files import read_tensors, some_of, take
+
+_PREFIXES = (
+    (r"trunk\.pyramid\.", "backbone."),
+    (r"trunk\.centernet\.", "proposal_generator.centernet_head."),
+    (r"head\.cascade\.(\d)\.(fc\d)\.", r"roi_heads.box_head.\1.\2."),
+    (r"head\.cascade\.(\d)\.projection\.", r"roi_heads.box_predictor.\1.cls_score.linear."),
+    (r"head\.cascade\.(\d)\.box_hidden\.", r"roi_heads.box_predictor.\1.bbox_pred.0."),
+    (r"head\.cascade\.(\d)\.box_output\.", r"roi_heads.box_predictor.\1.bbox_pred.2."),
+)
+# Masks, the training vocabulary with its frequencies, an ImageNet classifier, and a table that Swin computes.
+_UNUSED = re.compile(r"roi_heads\.mask_head\.|\.(zs_weight|freq_weight|relative_position_index)$|\.base\.fc\.")
+# Detic's ConvNeXt was trained with a timm whose downsampling norms divide the variance by n - 1.
+_UNBIASED_NORM = re.compile(r"\.stages_[123]\.downsample\.0\.weight$")
+
+
+def official_key(key: str, model: str) -> str:
+    """What an official checkpoint calls one of our `state_dict` keys."""
+    for ours, theirs in ((r"trunk\.backbone\.", BACKBONES[model].prefix), *_PREFIXES):
+        key = re.sub(f"^{ours}", theirs, key)
+    return key
+
+
+def read_checkpoint(path: Path, model: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The value of each of our `wanted` keys, from a file in the official layout."""
+    found = read_tensors(path)
+    _check_backbone(found, model, path)
+    ours = {official_key(key, model): key for key in wanted}
+    shapes = {theirs: wanted[key] for theirs, key in ours.items()}
+    taken = take(found, shapes, path, f"a Detic checkpoint for {model}, such as {BACKBONES[model].url}")
+    if unknown := [key for key in found if key not in ours and not _UNUSED.search(key)]:
+        log.warning("%s has %d tensors that %s does not use: %s", path, len(unknown), model, some_of(unknown))
+    return {
+        ours[key]: value * _norm_factor(value) if _UNBIASED_NORM.search(key) else value for key, value in taken.items()
+    }
+
+
+def official_tensors(own: Mapping[str, Tensor], model: str) -> dict[str, Tensor]:
+    """The inverse of `read_checkpoint`."""
+    return {
+        official_key(key, model): value / _norm_factor(value) if _UNBIASED_NORM.search(key) else value
+        for key, value in own.items()
+    }
+
+
+def _norm_factor(scales: Tensor) -> float:
+    return math.sqrt(1 - 1 / len(scales))
+
+
+def _check_backbone(found: Mapping[str, Tensor], model: str, path: Path) -> None:
+    """The width that enters the pyramid tells the four backbones apart."""
+    lateral = found.get("backbone.fpn_lateral5.weight")
+    for other, backbone in BACKBONES.items():
+        if other != model and lateral is not None and lateral.shape[1:2] == backbone.widths[2:]:
+            raise FsodError(f"{path} is a checkpoint for {other}, not {model}. Pass --model {other}.")

@@ -1,0 +1,131 @@
+"""Detic (Zhou et al., 2022), put together and given its weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from ...errors import FsodError
+from ...files import sha256_of
+from ...runtime import Canvas
+from ..interface import BaseWeights, Network
+from ..spec import NetworkSpec
+from .backbones import BACKBONES
+from .checkpoint import read_checkpoint
+from .classifier import VECTOR_LENGTH, Classifier
+from .download import cached_checkpoint
+from .head import DeticHead, make_stages
+from .imagenet import imagenet_file, read_imagenet
+from .text import encode_phrases
+from .trunk import DeticTrunk
+
+_SIDE = 640
+
+
+def build(spec: NetworkSpec, weights: str | None) -> Network:
+    """`weights` is "official" (or None), "imagenet", or the path of a checkpoint in the official layout.
+
+    Whatever they do not hold, the class vectors included, is drawn from torch's global generator.
+    """
+    _check(spec)
+    return Detic(spec, "official" if weights is None else weights).eval()
+
+
+class Detic(Network):
+    trunk: DeticTrunk
+    head: DeticHead
+
+    def __init__(self, spec: NetworkSpec, weights: str) -> None:
+        super().__init__()
+        self.spec = spec
+        self.canvas = Canvas(spec.height or _SIDE, spec.width or _SIDE, "inside", "bilinear", multiple=32)
+        self.score_floor = 0.02
+        classifier = Classifier(spec.classifier, spec.num_classes, aligned=weights != "imagenet")
+        with torch.device("meta"):  # shapes without values
+            self.trunk = DeticTrunk(BACKBONES[spec.model], spec)
+            self.head = DeticHead(make_stages(), classifier, spec.sampled_boxes)
+
+        blank = {key: value for key, value in self.state_dict().items() if value.is_meta}
+        if weights == "imagenet":
+            path = imagenet_file(spec.model)
+            backbone = read_imagenet(path, spec.model, self.trunk.backbone.state_dict())
+            given = {f"trunk.backbone.{key}": value for key, value in backbone.items()}
+            self._assign(given | {key: _neutral(key, like) for key, like in blank.items() if key not in given})
+            self.trunk.pyramid.initialise()
+            self.trunk.centernet.initialise()
+            for stage in self.head.stages:
+                stage.initialise()
+        else:
+            if weights == "official":
+                path = cached_checkpoint(BACKBONES[spec.model].url)
+            else:
+                path = Path(weights).expanduser().absolute()
+                weights = str(path)
+            given = read_checkpoint(path, spec.model, blank)
+            self._assign(given)
+        self.base = BaseWeights(weights, sha256_of(path))
+        self._task_keys = frozenset(self.state_dict().keys() - given.keys())
+
+    def _assign(self, values: dict[str, Tensor]) -> None:
+        self.load_state_dict(self.state_dict() | values, assign=True)
+
+    def parts(self) -> dict[str, list[nn.Parameter]]:
+        stages = self.head.stages
+        return {
+            "backbone": [*self.trunk.backbone.parameters(), *self.trunk.pyramid.parameters()],
+            "rpn": list(self.trunk.centernet.parameters()),
+            "roi": [parameter for stage in stages for parameter in stage.roi_parameters()],
+            "box": [parameter for stage in stages for parameter in stage.box_parameters()],
+            "projection": [parameter for stage in stages for parameter in stage.projection.parameters()],
+            "classifier": list(self.head.classifier.parameters()),
+        }
+
+    def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
+        if self.base.source == "imagenet":
+            raise FsodError(
+                "A Detic that starts from --weights imagenet has no text encoder. "
+                "Train its classifier on labelled boxes, or start from a Detic checkpoint."
+            )
+        return encode_phrases(phrases)
+
+    def set_class_vectors(self, vectors: NDArray[np.float32]) -> None:
+        shape = (self.spec.num_classes, VECTOR_LENGTH)
+        if vectors.shape != shape or vectors.dtype.kind not in "fiu":
+            raise FsodError(
+                f"The class vectors are {vectors.dtype} of shape {vectors.shape}, but Detic needs numbers of shape "
+                f"{shape}. Give one row per class, in order of category id."
+            )
+        rows = vectors.astype(np.float64)
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        for fault, faulty in (("is not finite", ~np.isfinite(lengths)), ("is all zeros", lengths == 0)):
+            if faulty.any():
+                raise FsodError(f"Row {faulty.argmax()} of the class vectors {fault}. Compute the vectors again.")
+        with torch.no_grad():
+            self.head.classifier.vectors.copy_(torch.from_numpy(rows / lengths))
+
+    def task_tensors(self) -> set[str]:
+        return set(self._task_keys)
+
+    def class_tensors(self) -> set[str]:
+        return set(self.head.classifier.state_dict(prefix="head.classifier."))
+
+
+def _neutral(key: str, like: Tensor) -> Tensor:
+    """Ones for the scale of a norm, and zeros for everything else."""
+    return torch.full(like.shape, float(like.ndim == 1 and key.endswith(".weight")))
+
+
+def _check(spec: NetworkSpec) -> None:
+    if spec.model not in BACKBONES:
+        raise FsodError(f"There is no Detic named {spec.model!r}. Choose one of {', '.join(BACKBONES)}.")
+    for name in ("num_classes", "height", "width", "proposals", "nms_rounds", "sampled_boxes", "training_proposals"):
+        if (value := getattr(spec, name)) is not None and value < 1:
+            raise FsodError(f"{name} is {value}. Set it to 1 or more.")
+    if spec.proposal_candidates < spec.proposals:
+        raise FsodError(
+            f"{spec.proposals} proposals cannot come from {spec.proposal_candidates} candidates. "
+            "Raise proposal_candidates."
+        )

@@ -1,0 +1,97 @@
+"""From CenterNet's outputs to a fixed number of proposals."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..static import is_static
+from .centernet import Cells
+from .graph import constant, fixed_shape
+from .nms import exact_nms, fixed_point_nms
+
+_LEAST_HEAT = math.log(1e-4 / (1 - 1e-4))
+_LEAST_SIDE = 0.01
+_NMS_IOU = 0.9
+
+
+class Limits(NamedTuple):
+    per_level: int  # cells taken from each level
+    candidates: int  # of those, the best that enter NMS
+    proposals: int  # of the survivors, the best that are kept
+    rounds: int  # of NMS, in a graph
+
+
+class Proposals(NamedTuple):
+    boxes: Tensor  # [B, R, 4], best first and not clipped; unused rows are zero
+    scores: Tensor  # [B, R]; zero in unused rows
+    nms_converged: Tensor  # [B, 1]
+
+
+def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits) -> Proposals:
+    """R is `limits.proposals`, or the number of candidates where a tiny canvas has fewer."""
+    heatmap, chosen = _candidates(heatmap, cells, limits)
+    (count,) = fixed_shape(heatmap)
+    boxes = _rows(_boxes(distances, cells), chosen)
+    eligible = (heatmap > _LEAST_HEAT).float()
+    if is_static():
+        kept, changed = fixed_point_nms(boxes, eligible, _NMS_IOU, limits.rounds)
+    else:
+        kept, changed = exact_nms(boxes, eligible, _NMS_IOU), torch.zeros_like(eligible)
+
+    priority = constant(np.arange(count, 0, -1, dtype=np.float32), heatmap)
+    taken, rows = _best(kept * priority, limits.proposals)
+    used = (taken > 0).float()
+    # Changes after the last proposal cannot alter the answer.
+    nms_converged = ((changed * priority).amax(1, keepdim=True) < taken[:, -1:].clamp(min=1.0)).float()
+    return Proposals(
+        _rows(boxes, rows) * used[..., None], heatmap.gather(1, rows).sigmoid().sqrt() * used, nms_converged
+    )
+
+
+def _candidates(heatmap: Tensor, cells: Cells, limits: Limits) -> tuple[Tensor, Tensor]:
+    """The heatmap and the number of the best cells, each [B, N], best first."""
+    values, numbers, first = [], [], 0
+    for rows, columns in cells.shapes:
+        order = constant(first + _shuffled(rows * columns), heatmap)
+        best, places = _best(heatmap.index_select(1, order), limits.per_level)
+        values.append(best)
+        numbers.append(order[places])
+        first += rows * columns
+    best, places = _best(torch.cat(values, 1), limits.candidates)
+    return best, torch.cat(numbers, 1).gather(1, places)
+
+
+@lru_cache(maxsize=64)
+def _shuffled(count: int) -> NDArray[np.int64]:
+    """The order in which a level's cells win ties. NumPy promises never to change this generator.
+
+    All cells of a flat area tie. In reading order each box would wait for its neighbour's fate, and NMS would
+    need a round per cell of the row; shuffled, it needs a handful.
+    """
+    return np.random.RandomState(0).permutation(count).astype(np.int64)
+
+
+def _best(values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """The largest values of each row, and their places. The earlier of two equals wins, as ONNX's TopK prescribes."""
+    count = min(limit, *fixed_shape(values))
+    if is_static():
+        best, places = values.topk(count, dim=1)
+        return best, places
+    best, places = values.sort(dim=1, descending=True, stable=True)
+    return best[:, :count], places[:, :count]
+
+
+def _boxes(distances: Tensor, cells: Cells) -> Tensor:
+    before, after = (distances * constant(cells.strides, distances)).split([2, 2], dim=2)
+    centres = constant(cells.centres, distances)
+    low = centres - before
+    return torch.cat([low, torch.maximum(centres + after, low + _LEAST_SIDE)], 2)
+
+
+def _rows(boxes: Tensor, rows: Tensor) -> Tensor:
+    return boxes.gather(1, torch.stack([rows] * 4, 2))

@@ -1,0 +1,133 @@
+"""The small interface behind which every family sits.
+
+Dimension letters:
+    B  images in a batch          H, W  the padded canvas
+    R  regions of an image (Detic's proposals, OWL's patches)
+    C  classes; as a label, C means background
+    G  labelled boxes of an image
+
+Boxes are x1, y1, x2, y2 in canvas pixels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torchvision.ops import box_iou
+
+from ..runtime import Canvas
+from .spec import NetworkSpec
+from .targets import Target
+
+# The stored name of the feature that says whether the trunk's NMS converged.
+NMS_CONVERGED = "settled"
+# Named tensors, each with a leading batch axis and an otherwise fixed shape.
+Features = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class BaseWeights:
+    source: str  # an absolute path, "official" or "imagenet"
+    sha256: str
+
+
+class Predictions(NamedTuple):
+    boxes: Tensor  # [B, R, 4] float32
+    scores: Tensor  # [B, R, C] float32, from 0 to 1
+    nms_converged: Tensor  # [B, 1] float32: 0 where a fixed number of NMS rounds was not enough, else 1
+
+
+class Loss(NamedTuple):
+    """A sum, and what it is divided by. They stay apart, so that several processes can add up their normalisers."""
+
+    total: Tensor
+    normaliser: Tensor | int
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / torch.as_tensor(self.normaliser).clamp(min=1)
+
+
+class Trunk(nn.Module, ABC):
+    """The part that does not depend on the classes."""
+
+    @abstractmethod
+    def forward(self, pixels: Tensor, size: Tensor) -> Features:
+        """From uint8 RGB [B, H, W, 3] and the int32 unpadded (height, width) [B, 2] to all the head's inputs."""
+
+    def training_features(self, pixels: Tensor, size: Tensor) -> Features:
+        """What `forward` returns, from the same one pass, plus whatever only training needs."""
+        return self(pixels, size)
+
+    def losses(self, features: Features, targets: Sequence[Target]) -> dict[str, Loss]:
+        """The trunk's own losses on `training_features`. Only called when part of the trunk is trained."""
+        return {}
+
+
+class Head(nn.Module, ABC):
+    """The part that a task adapts."""
+
+    @abstractmethod
+    def forward(self, features: Features) -> Predictions: ...
+
+    def proposals(self, features: Features) -> Tensor:
+        """The regions [R, 4] that the head can name in one image."""
+        return self(features).boxes[0]
+
+    def classify(self, features: Features, boxes: Tensor) -> Tensor:
+        """The scores [G, C] of given boxes in one image: by default, those of the nearest regions."""
+        predictions = self(features)
+        return predictions.scores[0, box_iou(boxes, predictions.boxes[0]).argmax(dim=1)]
+
+    def calibrate(self, features: Iterable[Features]) -> None:
+        """See the training images once, before the first step."""
+
+    def prepare(self, features: Features, target: Target) -> Features:
+        """Do, for one image (B = 1), the work that no trained parameter can change.
+
+        With a frozen trunk this is called once per view, and the result stands in for `features` in
+        `losses`. What is frozen is read from `requires_grad`; `target.negatives` may change later.
+        """
+        return features
+
+    @abstractmethod
+    def losses(
+        self, examples: Sequence[Features], targets: Sequence[Target], generators: Sequence[torch.Generator]
+    ) -> dict[str, Loss]:
+        """Their means add up to the loss. Each image has an example from `prepare`, and a generator on the CPU."""
+
+
+class Network(nn.Module, ABC):
+    """A trunk and a head. It stays in eval mode, in training too: no family uses dropout or batch statistics."""
+
+    trunk: Trunk
+    head: Head
+    spec: NetworkSpec
+    canvas: Canvas
+    base: BaseWeights
+    score_floor: float
+
+    @abstractmethod
+    def parts(self) -> dict[str, list[nn.Parameter]]:
+        """The parameters behind each name that `--train` accepts. No parameter is in two parts."""
+
+    @abstractmethod
+    def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
+        """One class vector per class name or description. The family adds its own prompt template."""
+
+    @abstractmethod
+    def set_class_vectors(self, vectors: NDArray[np.float32]) -> None:
+        """Take [C, D] vectors of any length."""
+
+    @abstractmethod
+    def task_tensors(self) -> set[str]:
+        """The `state_dict` keys that the base weights do not hold. Every run stores them, trained or not."""
+
+    @abstractmethod
+    def class_tensors(self) -> set[str]:
+        """Those of them that have one row per class."""

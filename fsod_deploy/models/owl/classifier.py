@@ -1,0 +1,46 @@
+"""From a patch to one logit per class: OWL's own, plus a correction that starts at zero.
+
+Every parameter belongs to one class, and is scaled so that its prior is a standard normal: the recipe's
+`penalty` of 1. The gains were chosen on labels held out of the training sets.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..interface import Features
+from .whitening import WhitenedLinear
+
+_GAINS = {"text": 1.7, "linear": 8.0, "cosine": 20.0}
+_PRIOR_LOGIT = -7.0
+_TYPICAL_LOGIT = -3.0
+_OFFSET_GAIN, _SLOPE_GAIN, _RIVALRY_GAIN = 0.6, 0.2, 0.3
+
+
+class Classifier(nn.Module):
+    """`depth` is the length of a text embedding, and `width` that of a patch as it leaves the trunk."""
+
+    def __init__(self, kind: Literal["text", "linear", "cosine"], classes: int, depth: int, width: int) -> None:
+        super().__init__()
+        self.kind = kind
+        self.queries = nn.Buffer(torch.zeros(classes, depth))
+        self.correction = WhitenedLinear(width, classes)
+        self.offset, self.tile_offset, self.slope, self.rivalry = (nn.Parameter(torch.zeros(classes)) for _ in range(4))
+        if kind == "cosine":
+            nn.init.normal_(self.correction.weight, std=0.1)
+
+    def zero_shot(self, patches: Features) -> Tensor:
+        return (patches["embeddings"] @ self.queries.T + patches["shifts"]) * patches["scales"]
+
+    def forward(self, patches: Features) -> Tensor:
+        raw = patches["patches"]
+        learned = self.correction.cosines(raw) if self.kind == "cosine" else self.correction(raw)
+        logits = _GAINS[self.kind] * learned + _OFFSET_GAIN * (self.offset + self.tile_offset * patches["tiled"])
+        if self.kind != "text":
+            return logits + _PRIOR_LOGIT
+        own = self.zero_shot(patches)
+        logits = logits + own + _SLOPE_GAIN * self.slope * (own - _TYPICAL_LOGIT)
+        # A class can learn to give way where another one explains the patch better. No gradient reaches that other.
+        probs = logits.detach().sigmoid() + 1e-9
+        return logits + _RIVALRY_GAIN * self.rivalry * (probs / probs.sum(dim=-1, keepdim=True)).log()

@@ -1,0 +1,41 @@
+"""Where each of OWL's patches lies: in the whole image, and in overlapping tiles of it."""
+
+from dataclasses import dataclass
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from ...data import Size
+
+# Neighbouring tiles share a quarter of their side, so that a small object is whole in one of them.
+_TILE_STRIDE = 0.75
+
+
+@dataclass(frozen=True)
+class Grid:
+    window: Size  # what the encoder sees at once
+    patch: int
+    tiles: Size
+
+    @property
+    def cells(self) -> Size:
+        return Size(self.window.height // self.patch, self.window.width // self.patch)
+
+    @property
+    def canvas(self) -> Size:
+        sides = zip(self.window, self.tiles, strict=True)
+        return Size(*(side + (count - 1) * int(side * _TILE_STRIDE) for side, count in sides))
+
+    @property
+    def tile_corners(self) -> list[tuple[int, int]]:
+        """The top and left of each tile on the canvas. A single tile would be the whole image again."""
+        sides = zip(self.window, self.tiles, strict=True)
+        corners = product(*([step * int(side * _TILE_STRIDE) for step in range(count)] for side, count in sides))
+        return [(top, left) for top, left in corners] if self.tiles != (1, 1) else []
+
+    def frames(self) -> Tensor:
+        """[R, 4]: for each patch, the x1, y1, x2, y2 on the canvas of the view that it belongs to."""
+        tiles = [(left, top, left + self.window.width, top + self.window.height) for top, left in self.tile_corners]
+        frames = torch.tensor([(0, 0, self.canvas.width, self.canvas.height), *tiles], dtype=torch.float32)
+        return frames.repeat_interleave(self.cells.height * self.cells.width, dim=0)

@@ -1,0 +1,82 @@
+"""OWL-ViT and OWLv2, cut into a trunk and a head."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ...data import Size
+from ...errors import FsodError
+from ...runtime import Canvas
+from ..interface import Network
+from ..spec import NetworkSpec
+from .classifier import Classifier
+from .grid import Grid
+from .head import OwlHead
+from .pretrained import Pretrained
+from .trunk import OwlTrunk
+
+_LAST_BLOCKS = 2
+
+
+def build(spec: NetworkSpec, weights: str | None) -> Network:
+    return Owl(spec, Pretrained(spec.model, weights))
+
+
+class Owl(Network):
+    trunk: OwlTrunk
+    head: OwlHead
+
+    def __init__(self, spec: NetworkSpec, pretrained: Pretrained) -> None:
+        super().__init__()
+        self._pretrained = pretrained  # not a submodule, so the text encoder stays on the CPU and out of every graph
+        detector, variant = pretrained.model, pretrained.variant
+        own = detector.config.vision_config.image_size
+        window = Size(spec.height or own, spec.width or own)
+        if any(side % variant.patch for side in window):
+            raise FsodError(
+                f"--size {window.height}x{window.width} does not suit {spec.model}. Use multiples of {variant.patch}."
+            )
+        grid = Grid(window, variant.patch, Size(spec.tile_rows, spec.tile_columns))
+        self.spec = spec
+        self.base = pretrained.base
+        self.canvas = Canvas(*grid.canvas, variant.fit, variant.resample)
+        self.score_floor = 0.001
+        self.trunk = OwlTrunk(pretrained.towers.vision_model, detector.layer_norm, grid)
+        classifier = Classifier(spec.classifier, spec.num_classes, *detector.class_head.dense0.weight.shape)
+        self.head = OwlHead(detector, grid, classifier)
+
+    def parts(self) -> dict[str, list[nn.Parameter]]:
+        vision, head = self.trunk.vision, self.head
+        layers = vision.encoder.layers
+        early = [vision.embeddings.patch_embedding, vision.pre_layernorm, *layers[:-_LAST_BLOCKS]]
+        late = [*layers[-_LAST_BLOCKS:], vision.post_layernorm, self.trunk.merge_norm]
+        return {
+            "backbone": list(nn.ModuleList(early).parameters()),
+            "last-blocks": list(nn.ModuleList(late).parameters()),
+            "box": [head.refiner.weight, head.box_offset],
+            "projection": list(head.class_head.parameters()),
+            "classifier": list(head.classifier.parameters()),
+        }
+
+    def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
+        return self._pretrained.encode_text(phrases)
+
+    def set_class_vectors(self, vectors: NDArray[np.float32]) -> None:
+        queries = self.head.classifier.queries
+        if vectors.shape != queries.shape:
+            raise FsodError(
+                f"The class vectors have shape {vectors.shape}, but {self.spec.model} needs {tuple(queries.shape)}. "
+                "Give one row per class, from this model's own text encoder."
+            )
+        queries.copy_(nn.functional.normalize(torch.from_numpy(vectors), dim=1))
+
+    def task_tensors(self) -> set[str]:
+        own = ("head.classifier.", "head.refiner.", "head.box_offset")
+        return {name for name in self.state_dict() if name.startswith(own)}
+
+    def class_tensors(self) -> set[str]:
+        names = ("queries", "correction.weight", "offset", "tile_offset", "slope", "rivalry")
+        return {f"head.classifier.{name}" for name in names}

@@ -1,0 +1,17 @@
+from .detector import TorchDetector as TorchDetector
+from .detector import open_run as open_run
+from .feature_cache import FeatureCache as FeatureCache
+from .feature_cache import trunk_inputs as trunk_inputs
+from .feature_cache import trunk_key as trunk_key
+from .store import FORMAT_VERSION as FORMAT_VERSION
+from .store import REPORT as REPORT
+from .store import SPLIT as SPLIT
+from .store import Manifest as Manifest
+from .store import Run as Run
+from .store import build_base as build_base
+from .store import check_destination as check_destination
+from .store import is_run as is_run
+from .store import load_network as load_network
+from .store import read_manifest as read_manifest
+from .store import read_tensors as read_tensors
+from .store import write_run as write_run

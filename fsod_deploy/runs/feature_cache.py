@@ -1,0 +1,114 @@
+"""Trunk features on disk, keyed by content and bounded in size."""
+
+import hashlib
+import os
+from contextlib import suppress
+from dataclasses import asdict
+
+import torch
+from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+
+from ..errors import FsodError
+from ..files import cache_root, staged
+from ..models import Features, Network, mixed_precision
+from ..progress import log
+from ..runtime import Prepared
+
+# Raise this when a trunk computes something else from the same weights.
+_TRUNK_REVISION = 1
+_DEFAULT_GIGABYTES = 10
+_HEAD_SETTINGS = ("num_classes", "classifier", "sampled_boxes")
+
+
+def trunk_key(network: Network, training: bool = True) -> str:
+    """A hash of all that decides the trunk's output, in training or only in detection.
+
+    Tasks with the same key can share one trunk."""
+    settings = {key: value for key, value in asdict(network.spec).items() if key not in _HEAD_SETTINGS}
+    settings |= {"height": network.canvas.height, "width": network.canvas.width}
+    if not training:
+        del settings["training_proposals"]
+    digest = hashlib.sha256(repr((_TRUNK_REVISION, sorted(settings.items()))).encode())
+    for _, tensor in sorted(network.trunk.state_dict().items()):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def trunk_inputs(images: list[Prepared], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    pixels = torch.stack([torch.from_numpy(image.pixels) for image in images])
+    return pixels.to(device), torch.tensor([image.size for image in images], dtype=torch.int32, device=device)
+
+
+class FeatureCache:
+    """The features of the trunk as it is now. The entries used longest ago go first when the folder is full."""
+
+    def __init__(self, network: Network) -> None:
+        self._trunk = network.trunk
+        self._device = next(network.parameters()).device
+        self._key = f"{trunk_key(network)} {self._device.type}"
+        self._folder = cache_root() / "features"
+        self._limit = _limit_in_bytes()
+        self._room = 0  # known to be free; the folder is only listed when this runs out
+        self._written = 0
+
+    def features(self, image: Prepared) -> Features:
+        """`Trunk.training_features` of one image."""
+        digest = hashlib.sha256(f"{self._key} {image.size} {image.pixels.shape}".encode())
+        digest.update(image.pixels.data)
+        path = self._folder / f"{digest.hexdigest()}.safetensors"
+        with suppress(OSError, SafetensorError):  # absent, evicted by another process, or damaged: compute it
+            features = load(path.read_bytes())
+            os.utime(path)
+            return {name: tensor.to(self._device) for name, tensor in features.items()}
+
+        with torch.no_grad(), mixed_precision(self._device):
+            features = self._trunk.training_features(*trunk_inputs([image], self._device))
+        # A copy has the stored layout, so that the head adds in the same order on a hit and on a miss.
+        features = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in features.items()}
+        content = save(features)
+        try:
+            if self._make_room(len(content)):
+                with staged(path) as scratch:
+                    scratch.write_bytes(content)
+                if self._written <= self._limit < self._written + len(content):
+                    log.warning(
+                        "This data outgrows the %.3g GB feature cache, so some trunk passes may be repeated. "
+                        "FSOD_DEPLOY_CACHE_GB raises the limit.",
+                        self._limit / 1e9,
+                    )
+                self._written += len(content)
+        except OSError as error:
+            log.warning("Going on without the feature cache (%s). FSOD_DEPLOY_CACHE moves it.", error)
+            self._limit = self._room = 0
+        return features
+
+    def _make_room(self, needed: int) -> bool:
+        if needed > self._limit:
+            return False
+        if needed > self._room:
+            entries = []
+            for path in self._folder.glob("*"):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+            self._room = self._limit - sum(size for _, size, _ in entries)
+            wanted = max(needed, self._limit // 20) if needed > self._room else needed
+            for _, size, path in sorted(entries):
+                if self._room >= wanted:
+                    break
+                path.unlink(missing_ok=True)
+                self._room += size
+            # Look again soon, because other processes fill the folder too.
+            self._room = min(self._room, max(needed, self._limit // 20))
+        self._room -= needed
+        return True
+
+
+def _limit_in_bytes() -> int:
+    text = os.environ.get("FSOD_DEPLOY_CACHE_GB") or _DEFAULT_GIGABYTES
+    try:
+        return int(TypeAdapter(NonNegativeFloat).validate_python(text) * 1e9)
+    except (ValidationError, OverflowError):
+        raise FsodError(f"FSOD_DEPLOY_CACHE_GB is {text!r}. Set it to a number, such as 10 or 0.5.") from None

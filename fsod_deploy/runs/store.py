@@ -1,0 +1,200 @@
+"""A run on disk: what was trained, and the name of what was not. docs/finetuning.md has the layout."""
+
+import json
+import os
+import uuid
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ValidationError
+
+from ..data import Dataset, write_coco
+from ..errors import FsodError, check_format_version
+from ..files import cache_root, sha256_of, staged
+from ..models import FAMILIES, NetworkSpec, build_network
+from ..runtime import Canvas, Decoding
+from ..training import Recipe
+from ..version import __version__
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..models import Network
+
+FORMAT_VERSION = 1
+MANIFEST = "run.json"
+TENSORS = "weights.safetensors"
+SPLIT = "split.json"
+REPORT = "report.html"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished fine-tuning. Pass it, or its path, to `export` or `load`."""
+
+    path: Path
+    model: str
+    classes: tuple[str, ...]
+    metrics: dict[str, Any]
+    """What training measured and chose, as in the run's metrics.json."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+class Base(BaseModel, frozen=True):
+    source: str  # "official", "imagenet" or an absolute path
+    relative: str | None  # that path from the run's folder, in case both are moved
+    sha256: str
+
+
+class Manifest(BaseModel, frozen=True):
+    format_version: int = FORMAT_VERSION
+    network: NetworkSpec
+    base: Base
+    canvas: Canvas
+    decoding: Decoding
+    candidates: int
+    tensors_sha256: str
+    settings: dict[str, Any]  # the recipe, as a record: loading does not depend on it
+    versions: dict[str, str]
+
+
+def is_run(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def check_destination(path: Path, overwrite: bool) -> None:
+    """Refuse, before any work, a place where a run cannot or must not go."""
+    if is_run(path):
+        if not overwrite:
+            raise FsodError(f"{path} already holds a run. Choose another --out, or pass --overwrite to replace it.")
+    elif path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FsodError(f"{path} exists and is not a run, so it will not be replaced. Choose another --out.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise FsodError(f"{path} cannot be made, because {parent} is not a writable folder. Choose another --out.")
+
+
+def write_run(
+    path: Path,
+    network: "Network",
+    changed: Collection[str],
+    recipe: Recipe,
+    decoding: Decoding,
+    split: Dataset,
+    documents: dict[str, Any],
+    overwrite: bool,
+) -> None:
+    """Store the tensors named in `changed`, the task's own tensors, and each of `documents` as NAME.json."""
+    from safetensors.torch import save
+
+    kept = network.task_tensors() | set(changed)
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items() if name in kept}
+    source = network.base.source
+    relative = os.path.relpath(Path(source).resolve(), path) if Path(source).is_absolute() else None
+    replaced = None
+    with ExitStack() as undo, staged(path) as folder:
+        folder.mkdir()
+        (folder / TENSORS).write_bytes(save(tensors))
+        write_coco(split, folder / SPLIT)
+        manifest = Manifest(
+            network=network.spec,
+            base=Base(source=source, relative=relative, sha256=network.base.sha256),
+            canvas=network.canvas,
+            decoding=decoding,
+            candidates=recipe.candidates,
+            tensors_sha256=sha256_of(folder / TENSORS),
+            settings=recipe.model_dump(mode="json"),
+            versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
+        )
+        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        for name, document in documents.items():
+            text = json.dumps({"format_version": FORMAT_VERSION} | document, indent=1, ensure_ascii=False)
+            (folder / f"{name}.json").write_text(text, encoding="utf-8")
+        check_destination(path, overwrite)
+        if is_run(path):
+            replaced = path.rename(path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:8]}"))
+            undo.callback(lambda: path.exists() or replaced.rename(path))
+    if replaced:
+        _retire(replaced, path)
+
+
+def _retire(old: Path, new: Path) -> None:
+    """Delete a replaced run. Whatever else the user kept in its folder moves to the new one."""
+    for entry in old.iterdir():
+        if entry.name == REPORT or (new / entry.name).exists():
+            entry.unlink()
+        else:
+            entry.rename(new / entry.name)
+    old.rmdir()
+
+
+def read_manifest(path: Path) -> Manifest:
+    if not is_run(path):
+        problem = f"has no {MANIFEST}, so it is not a run" if path.exists() else "does not exist"
+        raise FsodError(f"{path} {problem}. Give a folder that `fsod-deploy finetune --out` wrote.")
+    try:
+        fields = json.loads((path / MANIFEST).read_bytes())
+        check_format_version(fields.get("format_version") if isinstance(fields, dict) else None, FORMAT_VERSION, path)
+        manifest = Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _damaged(path / MANIFEST, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except ValueError as error:
+        raise _damaged(path / MANIFEST, error) from None
+    if manifest.network.model not in FAMILIES:
+        raise FsodError(f"{path} uses the model {manifest.network.model!r}, which is unknown. Upgrade fsod-deploy.")
+    if not len(manifest.decoding.classes) == len(manifest.decoding.thresholds) == manifest.network.num_classes:
+        raise _damaged(path / MANIFEST, "it needs one name and one threshold per class")
+    return manifest
+
+
+def read_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
+    from safetensors.torch import load
+
+    if not (path / TENSORS).is_file() or sha256_of(path / TENSORS) != manifest.tensors_sha256:
+        raise _damaged(path / TENSORS, "it is missing, or not the file that was written")
+    return load((path / TENSORS).read_bytes())
+
+
+def build_base(path: Path, manifest: Manifest, spec: NetworkSpec) -> "Network":
+    """A network with the very weights that the run started from."""
+    base = manifest.base
+    places = [base.source]
+    if base.relative is not None:
+        shelf = cache_root() / "weights" / Path(base.source).name
+        wanted = dict.fromkeys(place.resolve() for place in (Path(base.source), path / base.relative, shelf))
+        places = [str(place) for place in wanted if place.exists()]
+        if not places:
+            raise FsodError(
+                f"{path} was trained from {base.source}, which is gone. Put it back, or copy it to {shelf}."
+            )
+    for place in places:
+        network = build_network(spec, place)
+        if network.base.sha256 == base.sha256:
+            return network
+    raise FsodError(
+        f"{path} was trained from weights with SHA-256 {base.sha256[:16]}..., and {places[0]} now holds others. "
+        "Put the original weights back, or fine-tune again."
+    )
+
+
+def load_network(path: Path, manifest: Manifest) -> "Network":
+    tensors = read_tensors(path, manifest)
+    network = build_base(path, manifest, manifest.network)
+    if missing := network.task_tensors() - tensors.keys():
+        raise _damaged(path / TENSORS, f"it lacks {min(missing)}")
+    try:
+        network.load_state_dict(network.state_dict() | tensors)
+    except RuntimeError:
+        raise _damaged(path / MANIFEST, f"its network does not fit {TENSORS}") from None
+    return network
+
+
+def _damaged(file: Path, cause: object) -> FsodError:
+    return FsodError(f"{file} is damaged ({cause}). Restore it from a copy, or fine-tune again.")

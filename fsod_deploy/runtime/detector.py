@@ -1,0 +1,76 @@
+"""The one interface to every kind of TARGET."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
+
+from ..data import ImageSource
+from ..errors import FsodError, ImageError
+from .detections import Detections
+from .postprocessing import parse_threshold
+from .stages import StageTiming
+
+
+class Detector(ABC):
+    """A run, an exported task or a served task, as `fsod_deploy.load` returns it.
+
+    It is a context manager, and several threads may call it at once.
+    """
+
+    classes: tuple[str, ...]
+    """The class names, in order."""
+    device: str
+    """What really computes: "cpu" or "cuda"."""
+    runtime: str
+    """"pytorch", "onnxruntime" or "tensorrt", after "triton/" for a server."""
+    precision: str
+    """"fp32", "fp16" or "int8"."""
+    max_batch: int | None = None
+    """The most images that `predict_batch` takes, if there is a limit."""
+
+    def predict(self, image: ImageSource, threshold: float | None = None) -> Detections:
+        """Detect objects in a path, encoded bytes, a PIL image or a uint8 array (height x width x RGB).
+
+        `threshold` replaces the run's own thresholds, down to the model's floor.
+        """
+        try:
+            return self.predict_batch([image], threshold)[0]
+        except ImageError as error:
+            if isinstance(image, str | os.PathLike) and os.fspath(image) not in str(error):
+                raise ImageError(f"{os.fspath(image)}: {error}") from None
+            raise
+
+    def predict_batch(self, images: Sequence[ImageSource], threshold: float | None = None) -> list[Detections]:
+        """The same for several images in one pass. An answer never depends on the other images."""
+        if self.max_batch is not None and len(images) > self.max_batch:
+            raise FsodError(
+                f"A batch of {len(images)} is above this model's maximum of {self.max_batch}. Send fewer images."
+            )
+        threshold = None if threshold is None else parse_threshold(threshold)
+        return self._detect(images, threshold) if len(images) else []
+
+    @abstractmethod
+    def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]: ...
+
+    def _timings(self) -> list[StageTiming]:
+        """The time spent in each stage so far, or nothing if that is not known."""
+        return []
+
+    def _thresholds(self) -> dict[str, float] | None:
+        """Each class's own score threshold, if the detector has any."""
+        return None
+
+    def _server(self) -> str | None:
+        """The name and version of the server that computes, if one does."""
+        return None
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release the model or the connection."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,119 @@
+"""Exported tasks, run in process with the same four steps that Triton runs."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import numpy as np
+
+from ..data import ImageSource
+from .detections import Detections
+from .detector import Detector
+from .group import TaskGroup, choose_tasks
+from .postprocessing import postprocess
+from .preprocessing import Prepared, preprocess
+from .repository import RUNTIMES, TaskRecord, find_task, graph_path, require_tasks
+from .session import Arrays, Session
+from .stages import StageClock, StageTiming
+
+
+class ExportedDetector(Detector):
+    """`trunk` and `head` are the folders of those two Triton models."""
+
+    def __init__(self, record: TaskRecord, trunk: Path, head: Path, device: str | None = None) -> None:
+        self.record = record
+        with ExitStack() as sessions:
+            self.trunk = sessions.enter_context(closing(_open_session(trunk, record.format, device)))
+            self.head = sessions.enter_context(closing(_open_session(head, record.format, self.trunk.device)))
+            self._sessions = sessions.pop_all()
+        self.classes = record.decoding.classes
+        self.device = self.trunk.device
+        self.runtime = RUNTIMES[record.format]
+        self.precision = record.precision
+        self.max_batch = record.max_batch
+        self._clock = StageClock()
+
+    def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
+        with self._clock("decode"):
+            prepared = [preprocess(image, self.record.canvas) for image in images]
+            inputs = _stacked(prepared)
+        with ExitStack() as lent:
+            with self._clock("trunk"):
+                features = lent.enter_context(self.trunk.resident(inputs))
+            with self._clock("head"):
+                outputs = self.head.run(inputs | features)
+        with self._clock("postprocess"):
+            return _finished(outputs, prepared, self.record, threshold)
+
+    def _thresholds(self) -> dict[str, float]:
+        return dict(zip(self.classes, self.record.decoding.thresholds, strict=True))
+
+    def _timings(self) -> list[StageTiming]:
+        return self._clock.timings()
+
+    def close(self) -> None:
+        self._sessions.close()
+
+
+class ExportedGroup(TaskGroup):
+    def __init__(self, repository: Path, names: Sequence[str] | None, device: str | None) -> None:
+        records = {task.name: task for task in require_tasks(repository)}
+        self._records = {name: records[name] for name in choose_tasks(records, names, repository)}
+        self.classes = {name: record.decoding.classes for name, record in self._records.items()}
+        self._graphs: dict[str, Session] = {}
+        with ExitStack() as sessions:
+            for record in self._records.values():
+                for step in {record.steps.trunk, record.steps.head} - self._graphs.keys():
+                    session = _open_session(repository / step, record.format, device)
+                    self._graphs[step] = sessions.enter_context(closing(session))
+            self._sessions = sessions.pop_all()
+
+    def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]:
+        sharing: dict[tuple[str, str], list[TaskRecord]] = {}
+        for record in self._records.values():
+            sharing.setdefault((record.steps.preprocess, record.steps.trunk), []).append(record)
+        found = {}
+        for (_, trunk), records in sharing.items():
+            prepared = [preprocess(image, records[0].canvas)]
+            inputs = _stacked(prepared)
+            with self._graphs[trunk].resident(inputs) as features:
+                for record in records:
+                    outputs = self._graphs[record.steps.head].run(inputs | features)
+                    (found[record.name],) = _finished(outputs, prepared, record, threshold)
+        return {name: found[name] for name in self._records}
+
+    def close(self) -> None:
+        self._sessions.close()
+
+
+def open_task(path: Path, device: str | None = None) -> ExportedDetector:
+    """Open REPO/TASK, or REPO if it has one task."""
+    repository, record = find_task(path)
+    return ExportedDetector(record, repository / record.steps.trunk, repository / record.steps.head, device)
+
+
+def _stacked(prepared: Sequence[Prepared]) -> Arrays:
+    return {
+        "pixels": np.stack([each.pixels for each in prepared]),
+        "size": np.array([each.size for each in prepared], np.int32),
+    }
+
+
+def _finished(
+    outputs: Arrays, prepared: Sequence[Prepared], record: TaskRecord, threshold: float | None
+) -> list[Detections]:
+    rows = [{name: array[row] for name, array in outputs.items()} for row in range(len(prepared))]
+    return [
+        postprocess(candidates, each.size, each.original, record.decoding, threshold)
+        for candidates, each in zip(rows, prepared, strict=True)
+    ]
+
+
+def _open_session(model: Path, format: str, device: str | None) -> Session:
+    if format == "tensorrt":
+        from .tensorrt_session import TensorRtSession
+
+        return TensorRtSession(graph_path(model, format), device)
+    from .onnx_session import OnnxSession
+
+    return OnnxSession(graph_path(model, format), device)

@@ -1,0 +1,50 @@
+"""From an image to the trunk's input. Training, evaluation and Triton all run this one file."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..data import ImageSource, Size, read_image
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """How an image is laid out for a trunk."""
+
+    height: int
+    width: int
+    # "inside" keeps the aspect ratio and pads right and bottom with zeros; "stretch" fills the canvas.
+    fit: Literal["inside", "stretch"]
+    resample: Literal["bilinear", "bicubic"]
+    # The padded sides are rounded up to multiples of this.
+    multiple: int = 1
+
+    @property
+    def padded(self) -> Size:
+        return Size(*(-(-side // self.multiple) * self.multiple for side in (self.height, self.width)))
+
+    def scaled(self, original: Size) -> Size:
+        """The size that an image has on this canvas, without padding."""
+        if self.fit == "stretch":
+            return Size(self.height, self.width)
+        scale = min(self.height / original.height, self.width / original.width)
+        return Size(*(max(1, int(side * scale + 0.5)) for side in original))
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    pixels: NDArray[np.uint8]  # [padded height, padded width, 3] RGB
+    size: Size  # the part of `pixels` that the image fills
+    original: Size  # of the upright image
+
+
+def preprocess(source: ImageSource, canvas: Canvas) -> Prepared:
+    image, original = read_image(source, canvas.scaled, canvas.resample)
+    size = canvas.scaled(original)
+    resized = image.resize((size.width, size.height), Image.Resampling[canvas.resample.upper()])
+    pixels = np.zeros((*canvas.padded, 3), np.uint8)
+    pixels[: size.height, : size.width] = np.asarray(resized)
+    return Prepared(pixels, size, original)

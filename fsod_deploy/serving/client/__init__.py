@@ -1,0 +1,1 @@
+"""Served tasks, over HTTP and gRPC."""

@@ -1,0 +1,160 @@
+"""Tasks on a Triton server, as a `Detector` or a `TaskGroup`."""
+
+import io
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...data import ImageSource, check_length, read_image
+from ...errors import FsodError, ImageError
+from ...runtime import (
+    ALL_TASKS,
+    NMS_NOT_CONVERGED,
+    RUNTIMES,
+    STEP_STAGES,
+    Arrays,
+    Detections,
+    Detector,
+    StageTiming,
+    TaskGroup,
+    TaskRecord,
+    choose_tasks,
+)
+from .connection import Connection
+from .remote import connect, served_task, served_tasks
+from .state import read_state
+from .transport import OUTPUTS, Refused, Transport, device_of
+
+# How the preprocess step reports a bad image.
+_BAD_IMAGE = re.compile(r"Image (\d+) of \d+: (.*)", re.DOTALL)
+# Larger images are compressed: a batch of them would pass the 64 MB that current servers accept over HTTP.
+_MOST_PLAIN_PIXELS = 2_100_000
+
+
+class TritonDetector(Detector):
+    """`url` is http://host:port/TASK or grpc://host:port/TASK. TASK may be left out if the server has one."""
+
+    def __init__(self, url: str, connection: Connection | None = None) -> None:
+        self._url = url
+        self._transport, name = connect(url, connection)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(closing(self._transport))
+            self.record = self._find_task(name)
+            self._metadata = self._transport.metadata()
+            self.device = device_of(self._transport.config(self.record.steps.trunk))
+            on_failure.pop_all()
+        self.classes = self.record.decoding.classes
+        self.runtime = f"triton/{RUNTIMES[self.record.format]}"
+        self.precision = self.record.precision
+        self.max_batch = self.record.max_batch
+
+    def _find_task(self, name: str) -> TaskRecord:
+        if name and (record := served_task(self._transport, name)):
+            return record
+        tasks = served_tasks(self._transport, self._url)
+        if not name and len(tasks) == 1:
+            return tasks.popitem()[1]
+        problem = f"has no task {name!r}" if name else "has several tasks"
+        raise FsodError(f"The server at {self._url} {problem}. End the address with one of: {', '.join(tasks)}.")
+
+    def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
+        outputs = _infer(self._transport, self._url, self.record.name, images, threshold, OUTPUTS)
+        return [_unpadded(outputs, row) for row in range(len(images))]
+
+    def _thresholds(self) -> dict[str, float]:
+        return dict(zip(self.classes, self.record.decoding.thresholds, strict=True))
+
+    def _timings(self) -> list[StageTiming]:
+        timings = []
+        try:
+            steps = self._transport.config(self.record.name)["ensemble_scheduling"]["step"]
+            # A pool of heads does the last step's work too, so there may be a step fewer.
+            for stage, step in zip(STEP_STAGES, steps, strict=False):
+                totals = self._transport.statistics(step["model_name"])["model_stats"][0]["inference_stats"]
+                for name, part in (("queue", totals.get("queue", {})), (stage, totals.get("compute_infer", {}))):
+                    timings.append(StageTiming(name, int(part.get("count", 0)), int(part.get("ns", 0)) / 1e9))
+        except FsodError:  # a gateway may hide them, and a server that went away shows in the failed requests
+            return []
+        return timings
+
+    def _server(self) -> str:
+        return f"{self._metadata['name']} {self._metadata['version']}"
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+class TritonGroup(TaskGroup):
+    def __init__(self, url: str, names: Sequence[str] | None, connection: Connection | None) -> None:
+        self._url = url
+        self._transport, named = connect(url, connection)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(closing(self._transport))
+            if named not in ("", ALL_TASKS):
+                raise FsodError(f"{url} is one task. To ask several, give the server's address without /{named}.")
+            tasks = served_tasks(self._transport, url)
+            if read_state(self._transport) is None:
+                raise FsodError(f"{url} has no model {ALL_TASKS}. Start it with: fsod-deploy serve REPO")
+            self.classes = {name: tasks[name].decoding.classes for name in choose_tasks(tasks, names, url)}
+            on_failure.pop_all()
+
+    def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]:
+        wanted = [f"{task}/{name}" for task in self.classes for name in OUTPUTS]
+        outputs = _infer(self._transport, self._url, ALL_TASKS, [image], threshold, wanted)
+        return {task: _unpadded({name: outputs[f"{task}/{name}"] for name in OUTPUTS}, 0) for task in self.classes}
+
+    def close(self) -> None:
+        self._transport.close()
+
+
+def _infer(
+    transport: Transport,
+    url: str,
+    model: str,
+    images: Sequence[ImageSource],
+    threshold: float | None,
+    outputs: Sequence[str],
+) -> Arrays:
+    encoded = [_encoded(image) for image in images]
+    for image, content in zip(images, encoded, strict=True):
+        check_length(len(content), _name(image))
+    parameters = {} if threshold is None else {"threshold": repr(threshold)}
+    try:
+        return transport.infer(model, np.array(encoded, object)[:, None], parameters, outputs)
+    except Refused as error:
+        if bad := _BAD_IMAGE.search(str(error)):
+            raise ImageError(bad[2].replace("The image", _name(images[int(bad[1]) - 1]), 1)) from None
+        if NMS_NOT_CONVERGED in str(error):
+            raise ImageError(NMS_NOT_CONVERGED) from None
+        raise FsodError(f"{url} refused the request: {error}") from None
+
+
+def _name(image: ImageSource) -> str:
+    return os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
+
+
+def _encoded(image: ImageSource) -> bytes:
+    """A file's bytes as they are; pixels in a lossless format."""
+    if isinstance(image, bytes | bytearray):
+        return bytes(image)
+    if isinstance(image, str | os.PathLike):
+        with suppress(OSError):  # read_image words the failure
+            return Path(image).read_bytes()
+    decoded, size = read_image(image)
+    options: dict[str, Any] = {"format": "BMP"}
+    if size.height * size.width > _MOST_PLAIN_PIXELS:
+        options = {"format": "PNG", "compress_level": 1}
+    file = io.BytesIO()
+    decoded.save(file, **options)
+    return file.getvalue()
+
+
+def _unpadded(outputs: Arrays, row: int) -> Detections:
+    count = outputs["count"][row, 0]
+    boxes, scores, classes = (outputs[name][row, :count].copy() for name in ("boxes", "scores", "classes"))
+    return Detections(boxes, scores, classes, tuple(label.decode() for label in outputs["labels"][row, :count]))

@@ -1,0 +1,103 @@
+"""What a benchmark found, with the machine that it found it on."""
+
+import platform
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from ..files import staged
+from ..runtime import first_gpu, processor_name, usable_cores
+from ..version import __version__
+
+# Those of them that the process has loaded are recorded.
+_LIBRARIES = ("numpy", "PIL", "torch", "onnxruntime", "tensorrt")
+
+
+@dataclass(frozen=True)
+class LoadRun:
+    """Times are per request. They and the throughput count only the requests that succeeded."""
+
+    batch: int
+    concurrency: int
+    mean_ms: float
+    p50_ms: float
+    p95_ms: float
+    p99_ms: float
+    images_per_s: float
+    requests: int
+    failed: int
+    stages_ms: dict[str, float]  # means, which add up to `mean_ms`; empty if the target does not tell
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    device: str
+    runtime: str
+    precision: str
+    server: str | None
+    runs: tuple[LoadRun, ...]
+
+
+def document(reports: Sequence[Report], generated_images: bool) -> dict[str, Any]:
+    """The first target's report, with all of them under `targets`."""
+    targets = [asdict(report) | {"runs": [asdict(run) for run in report.runs]} for report in reports]
+    return targets[0] | {"generated_images": generated_images, "machine": machine(), "targets": targets}
+
+
+def machine() -> dict[str, Any]:
+    """Where this process runs. For a served target, that is the client's side."""
+    versions = {"fsod-deploy": __version__, "python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(KeyError):
+            versions[name] = str(sys.modules[name].__version__)
+    gpu = first_gpu()
+    return {
+        "processor": processor_name(),
+        "cores": usable_cores(),
+        "gpu": gpu.name if gpu else None,
+        "system": platform.platform(),
+        "versions": versions,
+    }
+
+
+def breaches(reports: Sequence[Report], max_p99_ms: float) -> list[str]:
+    """Why the gate fails, if it does. A failed request has no latency, so it cannot be within any limit."""
+    found = []
+    for report in reports:
+        for run in report.runs:
+            where = f"{report.target} at batch {run.batch} and concurrency {run.concurrency}"
+            if run.p99_ms > max_p99_ms:
+                found.append(f"{where} has a p99 of {run.p99_ms:.1f} ms, above --max-p99 {max_p99_ms:g}.")
+            if run.failed:
+                found.append(f"{where} failed {run.failed} of {run.requests} requests.")
+    return found
+
+
+def plot(reports: Sequence[Report], path: Path) -> None:
+    """Latency against throughput: a line per target and batch size, with a point per concurrency."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    axes = figure.subplots()
+    lines, titles = [], []
+    for report in reports:
+        for batch in dict.fromkeys(run.batch for run in report.runs):
+            runs = sorted((run for run in report.runs if run.batch == batch), key=lambda run: run.concurrency)
+            rates, medians = [run.images_per_s for run in runs], [run.p50_ms for run in runs]
+            tails = [[0.0] * len(runs), [run.p99_ms - run.p50_ms for run in runs]]
+            lines.append(axes.errorbar(rates, medians, tails, marker="o", capsize=3).lines[0])
+            titles.append(f"{report.target} ({report.precision}, {report.device}), batch {batch}")
+            for run, point in zip(runs, zip(rates, medians, strict=True), strict=True):
+                axes.annotate(str(run.concurrency), point, xytext=(6, -10), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="Images per second (numbers are concurrency)", ylabel="Latency in ms (p50, with a bar to p99)")
+    axes.update_datalim([(0, 0)])
+    axes.autoscale_view()
+    axes.grid(alpha=0.3)
+    for text in figure.legend(lines, titles, loc="outside lower center", frameon=False).get_texts():
+        text.set_parse_math(False)  # a target's name may hold dollar signs
+    with staged(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)

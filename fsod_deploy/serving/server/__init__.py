@@ -1,0 +1,1 @@
+"""Triton's process, and the models that it is given."""

@@ -1,0 +1,158 @@
+"""The folder that Triton is given: a repository's tasks, set up for this server.
+
+Triton writes `__pycache__` beside Python steps and passes their paths through a shell. With a staging of its own,
+the repository may be read-only, may lie anywhere, and may be changed while it is served.
+"""
+
+import compileall
+import hashlib
+import json
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from ...errors import FsodError
+from ...files import staged, write_text
+from ...runtime import (
+    CONFIG_FILE,
+    LAST,
+    RECORD_PARAMETER,
+    TaskRecord,
+    find_step,
+    format_config,
+    graph_path,
+    parse_record,
+    read_config,
+)
+from .wiring import add_slots, pool_config, put_on_slot, set_device, set_parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """A version of a task whose steps are in the staging."""
+
+    record: TaskRecord
+    slot: int
+    ensemble: ModelConfig
+
+    @property
+    def models(self) -> set[str]:
+        return {step.model_name for step in self.ensemble.ensemble_scheduling.step}
+
+
+class StagingRepository:
+    """With `pooled`, heads run in shared Python processes. Without a `device`, Triton chooses.
+
+    `queue` holds the arguments of the `Admission` that each first step keeps.
+    """
+
+    def __init__(
+        self, repository: Path, scratch: Path, device: str | None, *, pooled: bool, queue: dict[str, object], slots: int
+    ) -> None:
+        self.repository = repository
+        self.folder = scratch / "models"
+        self._slot_folder = scratch / "slots"
+        self._device = device
+        self._pooled = pooled
+        self._queue = queue
+        self._slot_count = slots
+        self._free = deque(range(slots))
+
+    def place(self, name: str) -> Placed:
+        """Bring in the steps of a task's current version. Its ensemble is left to `publish`."""
+        ensemble = read_config(self.repository / name)
+        record = parse_record(ensemble.parameters[RECORD_PARAMETER].string_value, self.repository / name)
+        record = record.model_copy(update={"name": name})
+        steps = _steps_of(self.repository, record)
+        configs = {role: read_config(folder) for role, folder in steps.items()}
+        if not self._free:
+            raise FsodError(
+                f"This server has room for {self._slot_count} tasks. Restart it, which makes room for more."
+            )
+
+        add_slots(configs["preprocess"], self._slot_count)
+        set_parameter(configs["preprocess"], "slots", str(self._slot_folder))
+        set_parameter(configs["preprocess"], "queue", self._queue)
+        set_parameter(configs["postprocess"], "task", name)
+        for role in ("trunk", "head"):
+            set_device(configs[role], self._device)
+        for role in ("preprocess", "trunk") if self._pooled else steps:
+            fill = _linker(steps[role], record.format) if role in ("trunk", "head") else _copier(steps[role])
+            self._add(steps[role].name, configs[role], fill)
+        pool = self._add_pool(configs["head"], configs["postprocess"]) if self._pooled else None
+
+        slot = self._free.popleft()
+        head = graph_path(steps["head"], record.format).resolve()
+        fields = {"task": name, "pool": pool, "head": str(head), "decoding": asdict(record.decoding)}
+        write_text(self._slot_folder / f"{slot}.json", json.dumps(fields))
+        put_on_slot(ensemble, slot, pool)
+        return Placed(record, slot, ensemble)
+
+    def publish(self, name: str, ensemble: ModelConfig) -> None:
+        """Write an ensemble for Triton to load, in place of any other of that name."""
+        (version,) = ensemble.version_policy.specific.versions
+        (self.folder / name / str(version)).mkdir(parents=True, exist_ok=True)
+        write_text(self.folder / name / CONFIG_FILE, format_config(ensemble))
+        for folder in (self.folder / name).glob("[0-9]*"):
+            if folder.name != str(version):
+                folder.rmdir()
+
+    def expect_last_request(self) -> None:
+        (self._slot_folder / LAST).touch()
+
+    def release(self, placed: Placed) -> None:
+        (self._slot_folder / f"{placed.slot}.json").unlink()
+        self._free.append(placed.slot)
+
+    def delete(self, models: Iterable[str]) -> None:
+        for name in models:
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def _add_pool(self, head: ModelConfig, postprocess: ModelConfig) -> str:
+        config = pool_config(head, postprocess, self._slot_count)
+        name = f"head-{hashlib.sha256(format_config(config).encode()).hexdigest()[:12]}"
+        set_parameter(config, "slots", str(self._slot_folder))
+        source = Path(__file__).with_name("head_pool.py")
+        self._add(name, config, lambda to: shutil.copyfile(source, to / "model.py"))
+        return name
+
+    def _add(self, name: str, config: ModelConfig, fill: Callable[[Path], object]) -> None:
+        if (self.folder / name).exists():
+            return
+        with staged(self.folder / name) as folder:
+            (folder / "1").mkdir(parents=True)
+            fill(folder / "1")
+            (folder / CONFIG_FILE).write_text(format_config(config), encoding="utf-8")
+        # Or the step would write its own bytecode, which Triton takes for a change that needs a reload.
+        compileall.compile_dir(self.folder / name, quiet=2)
+
+
+def _steps_of(repository: Path, task: TaskRecord) -> dict[str, Path]:
+    """The folder of each step, by role."""
+    steps = {role: find_step(repository, name) or repository / name for role, name in task.steps}
+    needed = [folder / CONFIG_FILE for folder in steps.values()]
+    needed += [graph_path(steps[role], task.format) for role in ("trunk", "head")]
+    needed += [steps[role] / "1" / "model.py" for role in ("preprocess", "postprocess")]
+    for path in needed:
+        if not path.is_file():
+            raise FsodError(f"The task {task.name} lacks {path}. Restore it, or export into a new repository.")
+    return steps
+
+
+def _linker(step: Path, format: str) -> Callable[[Path], object]:
+    graph = graph_path(step, format)
+    return lambda version: (version / graph.name).symlink_to(graph.resolve())
+
+
+def _copier(step: Path) -> Callable[[Path], object]:
+    def copy(version: Path) -> None:
+        for source in (step / "1").rglob("*.py"):
+            target = version / source.relative_to(step / "1")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, target)
+
+    return copy

@@ -1,0 +1,198 @@
+"""Serving a model repository on a real `tritonserver`."""
+
+import os
+import secrets
+import threading
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, Self
+
+from ...errors import FsodError
+from ...progress import log
+from ...runtime import STEP_NAME, TaskRecord, check_plan, first_gpu, has_config, require_tasks
+from ..client.connection import Connection
+from ..client.http import HttpTransport
+from ..client.transport import device_of
+from .installation import Installation, TritonUnavailable, find_triton
+from .model_manager import ModelManager
+from .process import TritonProcess, free_ports, scratch_folder
+from .staging import StagingRepository
+
+__all__ = ["Server", "TritonUnavailable"]
+
+# A batch of trunk features stays on the GPU between steps only while it fits this pool. The default is 64 MB.
+_CUDA_POOL_BYTES = 1 << 30
+# A live server has this many slots beyond its first tasks'. A version that is replaced holds one for some seconds.
+_SPARE_SLOTS = 128
+_POLL_SECONDS = 0.3
+_LOAD_SECONDS = 300
+# After the last request, Triton waits this long for clients that keep an idle connection open.
+_EXIT_SECONDS = 5
+# Triton's own API for loading models, which would run any code that it is sent, answers only to this header's secret.
+_KEY = "fsod-deploy-control"
+
+
+class Server:
+    """Triton, serving every task of a repository for the length of a `with` block. Port 0 picks a free one.
+
+    A `live` server follows the changes to its repository. At the end, requests in flight have `grace` seconds.
+    """
+
+    http_url: str
+    grpc_url: str
+    metrics_url: str
+    device: str
+    """What the trunks really run on: "cpu" or "cuda"."""
+
+    def __init__(
+        self,
+        repository: str | os.PathLike[str],
+        host: str = "127.0.0.1",
+        http_port: int = 8000,
+        grpc_port: int = 8001,
+        metrics_port: int = 8002,
+        device: str | None = None,
+        *,
+        live: bool = False,
+        max_queue: int = 64,
+        grace: int = 30,
+        start_timeout: float = 300,
+    ) -> None:
+        self._repository = Path(repository)
+        self._host = host
+        self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
+        self._device = device
+        self._live = live
+        self._max_queue = max_queue
+        self._grace = grace
+        self._start_timeout = start_timeout
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tuple(sorted(self._manager.serving))
+
+    @property
+    def pid(self) -> int:
+        return self._triton.process.pid
+
+    def __enter__(self) -> Self:
+        tasks = require_tasks(self._repository)
+        address, ports = free_ports(self._host, self._ports)
+        installation = find_triton()
+        device = _choose_device(self._device, installation)
+        check = partial(_check_servable, self._repository, installation, device)
+        for task in tasks:
+            check(task)
+        _warn_of_strangers(self._repository, tasks)
+        reachable = "127.0.0.1" if address == "0.0.0.0" else address
+        self.http_url = f"http://{reachable}:{ports['http']}"
+        self.grpc_url = f"grpc://{reachable}:{ports['grpc']}"
+        self.metrics_url = f"http://{reachable}:{ports['metrics']}/metrics"
+
+        with ExitStack() as resources:
+            scratch = resources.enter_context(scratch_folder())
+            slots = len(tasks) + _SPARE_SLOTS * self._live
+            queue = {"limit": self._max_queue, "host": reachable, "metrics_port": ports["metrics"]}
+            staging = StagingRepository(
+                self._repository, scratch, device, pooled=installation.embedded, queue=queue, slots=slots
+            )
+            self._manager = ModelManager(staging, tasks, check, self._live)
+            secret, shared_memory = secrets.token_hex(16), f"fsod_deploy_{secrets.token_hex(6)}_"
+            command, environment = installation.prepare(scratch)
+            command += [f"--model-repository={staging.folder}", *self._options(secret, shared_memory)]
+            for service, port in ports.items():
+                command += [f"--{service}-address={address}", f"--{service}-port={port}"]
+            if device == "cpu":
+                environment["CUDA_VISIBLE_DEVICES"] = ""
+            elif not installation.embedded:
+                command.append(f"--cuda-memory-pool-byte-size=0:{_CUDA_POOL_BYTES}")
+
+            self._triton = TritonProcess(command, environment, scratch / "triton.log", shared_memory)
+            resources.callback(self._triton.kill)
+            self._control = reachable, ports["http"], secret
+            with self._connect(5) as transport:
+                self._triton.wait_until(transport.is_ready, self._start_timeout, self._repository)
+                self.device = device_of(transport.config(tasks[0].steps.trunk))
+            self._stopping = threading.Event()
+            self._follower = threading.Thread(target=self._follow, daemon=True)
+            if self._live:
+                self._follower.start()
+            self._resources = resources.pop_all()
+        return self
+
+    def _options(self, secret: str, shared_memory: str) -> list[str]:
+        options = [
+            "--disable-auto-complete-config",
+            f"--exit-timeout-secs={_EXIT_SECONDS}",
+            f"--backend-config=python,shm-region-prefix-name={shared_memory}",
+        ]
+        if not self._live:
+            return [*options, "--model-control-mode=none"]
+        return [
+            *options,
+            "--model-control-mode=explicit",
+            "--load-model=*",
+            "--strict-readiness=false",  # or one version that fails to load would mark the whole server as not ready
+            f"--http-restricted-api=model-repository:{_KEY}={secret}",
+            f"--grpc-restricted-protocol=model-repository:{_KEY}={secret}",
+        ]
+
+    def _connect(self, timeout: float) -> closing[HttpTransport]:
+        """Never kept open, as Triton's stop waits for idle connections."""
+        host, port, secret = self._control
+        return closing(HttpTransport("http", host, port, Connection({_KEY: secret}, timeout, retries=0)))
+
+    def _follow(self) -> None:
+        complained = ""
+        while not self._stopping.wait(_POLL_SECONDS):
+            try:
+                with self._connect(_LOAD_SECONDS) as control:
+                    self._manager.follow(control)
+            except (FsodError, OSError) as error:
+                if str(error) != complained and not self._stopping.is_set():
+                    log.warning("%s cannot be followed just now: %s", self._repository, error)
+                complained = str(error)
+
+    def wait(self) -> NoReturn:
+        """Block while the server runs. A signal handler's exception is the way out; Triton's own end is an error."""
+        status = self._triton.process.wait()
+        raise FsodError(f"Triton stopped with status {status}.\n{self._triton.complaint()}")
+
+    def __exit__(self, *exception: object) -> None:
+        with self._resources:
+            self._stopping.set()
+            with self._connect(self._grace) as control:
+                self._manager.drain(control, self._grace)
+            self._triton.stop(_EXIT_SECONDS + 2)
+            if self._follower.is_alive():
+                self._triton.kill()
+                self._follower.join()
+
+
+def _choose_device(asked: str | None, installation: Installation) -> str | None:
+    """None leaves the choice to Triton, which then uses every GPU."""
+    if asked not in (None, "cpu", "cuda"):
+        raise FsodError(f"There is no device {asked!r}. Choose cpu or cuda.")
+    device = asked or ("cuda" if first_gpu() else "cpu")
+    if device == "cuda" and not first_gpu():
+        raise FsodError("There is no CUDA device here. Check the driver with nvidia-smi, or pass --device cpu.")
+    return device if installation.embedded or device == "cpu" else None
+
+
+def _check_servable(repository: Path, installation: Installation, device: str | None, task: TaskRecord) -> None:
+    if task.format != "tensorrt":
+        return
+    if installation.embedded or device == "cpu":
+        raise FsodError(
+            f"The task {task.name} is a TensorRT plan, which needs a GPU and NVIDIA's full Triton. Serve it with the "
+            "project's Dockerfile, or go back to its graphs: fsod-deploy rebuild REPO --format onnx"
+        )
+    for step in (task.steps.trunk, task.steps.head):
+        check_plan(repository / step)
+
+
+def _warn_of_strangers(repository: Path, tasks: list[TaskRecord]) -> None:
+    for folder in filter(has_config, sorted(repository.glob("[!.]*"))):
+        if all(task.name != folder.name for task in tasks) and not STEP_NAME.fullmatch(folder.name):
+            log.warning("%s is not a task of fsod-deploy, and is not served.", folder)

@@ -1,0 +1,144 @@
+"""The forms in which a labelled image is shown to the network, and where its boxes go in each."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..data import Sample, Size, read_image
+from ..models import FAMILIES, Target
+from ..runtime import Canvas, Prepared, preprocess
+from .negatives.masks import ClassMask
+from .recipe import Recipe
+
+# A box with less than this share of its area in the view is neither an object nor background.
+_LEAST_VISIBLE = 0.7
+_ZOOM = (1.4, 2.2)
+# The share of random crops that are placed on a labelled box. The others teach what background looks like.
+_CROPS_ON_BOXES = 0.85
+_CROP_ROOM = 2.2
+_SMALLEST_CROP, _SMALLEST_CROPS_PER_STEP = 128, 6
+
+
+@dataclass(frozen=True)
+class View:
+    image: int  # a position in the dataset's samples
+    window: tuple[int, int, int, int] | None = None  # x1, y1, x2, y2 in the image's pixels; None is all of it
+    mirror: bool = False
+    turns: int = 0  # quarter turns anticlockwise, after the mirror
+
+
+def fixed_views(position: int, sample: Sample, recipe: Recipe) -> list[View]:
+    """The views of a frozen trunk, which are the same at every step and so can be cached."""
+    views = [View(position), View(position, mirror=True)] if recipe.mirror else [View(position)]
+    random = np.random.default_rng([recipe.seed, position])
+    for _ in range(recipe.zoom_views):
+        zoom = random.uniform(*_ZOOM)
+        window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
+        views.append(View(position, window, recipe.mirror and bool(random.integers(2))))
+    return views
+
+
+def random_view(position: int, sample: Sample, recipe: Recipe, canvas: Canvas, random: np.random.Generator) -> View:
+    """A fresh view, for training the trunk. A crop shows objects at the scale that they have on `canvas`."""
+    zoom = recipe.scale_jitter ** random.uniform(-1, 1)
+    if recipe.crop:
+        side = recipe.crop / _scale(sample, canvas) / zoom
+        window = _window(sample, side, side, random, on_box=random.random() < _CROPS_ON_BOXES)
+    else:
+        window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
+    turns = int(random.integers(4)) if recipe.turns else 0
+    return View(position, window, recipe.mirror and bool(random.integers(2)), turns)
+
+
+def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas) -> Recipe:
+    """Where the recipe leaves them open: crops that hold most boxes with room around them, and more of smaller ones."""
+    if recipe.crop or FAMILIES[recipe.model] != "detic" or not recipe.trains_trunk:
+        return recipe
+    sides = [
+        (sample.boxes[:, 2:] - sample.boxes[:, :2])[~sample.crowd].max(axis=1) * _scale(sample, canvas)
+        for sample in samples
+    ]
+    wanted = 32 * math.ceil(_CROP_ROOM * np.quantile(np.concatenate(sides), 0.9) / 32)
+    crop = max(min(wanted, max(canvas.padded)), _SMALLEST_CROP)
+    batch = max(2, round(_SMALLEST_CROPS_PER_STEP * (_SMALLEST_CROP / crop) ** 2))
+    return recipe.model_copy(update={"crop": crop} | ({} if "batch" in recipe.model_fields_set else {"batch": batch}))
+
+
+def _scale(sample: Sample, canvas: Canvas) -> float:
+    return canvas.scaled(Size(sample.height, sample.width)).width / sample.width
+
+
+def crop_canvas(recipe: Recipe, canvas: Canvas) -> Canvas:
+    return replace(canvas, height=recipe.crop, width=recipe.crop) if recipe.crop else canvas
+
+
+def render(view: View, sample: Sample, canvas: Canvas) -> Prepared:
+    if view == View(view.image):
+        return preprocess(sample.path, canvas)  # exactly what a server sees
+    image, _ = read_image(sample.path, None if view.window else canvas.scaled, canvas.resample)
+    if view.window:
+        image = image.crop(view.window)  # black outside the image
+    if view.mirror:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return preprocess(image.rotate(90 * view.turns, expand=True), canvas)
+
+
+def target_in(view: View, sample: Sample, evidence: ClassMask, size: Size) -> Target:
+    """The labels of a view that fills `size` of the canvas."""
+    boxes, visible = _moved(sample.boxes, view, sample, size)
+    objects = (visible >= _LEAST_VISIBLE) & ~sample.crowd
+    unclear, crowds = (visible > 0) & ~objects & ~sample.crowd, (visible > 0) & sample.crowd
+    suspects, shown = _moved(evidence.boxes, view, sample, size)
+    return Target(
+        boxes=torch.from_numpy(boxes[objects]),
+        classes=torch.from_numpy(sample.classes[objects]),
+        negatives=torch.from_numpy(evidence.negatives | _labelled_elsewhere(sample, evidence, objects)),
+        partial=torch.from_numpy(evidence.partial),
+        ignore_boxes=torch.from_numpy(np.concatenate([boxes[unclear], suspects[shown > 0]])),
+        ignore_classes=torch.from_numpy(np.concatenate([sample.classes[unclear], evidence.classes[shown > 0]])),
+        crowd_boxes=torch.from_numpy(boxes[crowds]),
+        crowd_classes=torch.from_numpy(sample.classes[crowds]),
+    )
+
+
+def _labelled_elsewhere(sample: Sample, evidence: ClassMask, objects: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The classes whose labelled boxes all lie outside the view, which is therefore a negative for them."""
+    absent = np.zeros_like(evidence.negatives)
+    absent[sample.classes[~sample.crowd]] = True
+    absent[sample.classes[objects | sample.crowd]] = False
+    return absent
+
+
+def _moved(
+    boxes: NDArray[np.float64], view: View, sample: Sample, size: Size
+) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
+    """Boxes in canvas pixels, clipped to the view, and the share of each that is left."""
+    left, top, right, bottom = view.window or (0, 0, sample.width, sample.height)
+    whole = (boxes - [left, top, left, top]) / ([right - left, bottom - top] * 2)
+    x1, y1, x2, y2 = whole.clip(0, 1).T
+    visible = (x2 - x1) * (y2 - y1) / np.maximum(np.prod(whole[:, 2:] - whole[:, :2], axis=1), 1e-12)
+    if view.mirror:
+        x1, x2 = 1 - x2, 1 - x1
+    for _ in range(view.turns):
+        x1, y1, x2, y2 = y1, 1 - x2, y2, 1 - x1
+    return (np.stack([x1, y1, x2, y2], axis=1) * ([size.width, size.height] * 2)).astype(np.float32), visible
+
+
+def _window(
+    sample: Sample, width: float, height: float, random: np.random.Generator, on_box: bool
+) -> tuple[int, int, int, int]:
+    sides = np.maximum(np.round([width, height]), 1)
+    spare = np.array([sample.width, sample.height]) - sides
+    boxes = sample.boxes[~sample.crowd]
+    if on_box and len(boxes):
+        box = boxes[random.integers(len(boxes))]
+        corner = box[:2] + random.random(2) * (box[2:] - sides - box[:2])
+    else:
+        corner = random.random(2) * spare
+    left, top = np.round(corner.clip(0, np.maximum(spare, 0)))
+    return int(left), int(top), int(left + sides[0]), int(top + sides[1])

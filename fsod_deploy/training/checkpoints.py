@@ -1,0 +1,35 @@
+"""The state of a long training, kept on disk until its run is written, so that a killed command goes on."""
+
+import shutil
+import time
+from pathlib import Path
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..files import staged
+
+INTERVAL_SECONDS = 120
+
+
+class Checkpoints:
+    """One file per training, in a hidden folder beside the run. A file's name holds a hash of all its inputs."""
+
+    def __init__(self, run: Path) -> None:
+        self._folder = run.with_name(f".{run.name}.resume")
+        self._saved = time.monotonic()
+
+    def load(self, key: str) -> dict[str, Tensor] | None:
+        path = self._folder / f"{key}.safetensors"
+        return load_file(path) if path.is_file() else None
+
+    def due(self, finished: bool) -> bool:
+        return time.monotonic() - self._saved >= INTERVAL_SECONDS / (4 if finished else 1)
+
+    def save(self, key: str, state: dict[str, Tensor]) -> None:
+        with staged(self._folder / f"{key}.safetensors") as scratch:
+            save_file({name: tensor.detach().contiguous() for name, tensor in state.items()}, scratch)
+        self._saved = time.monotonic()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)

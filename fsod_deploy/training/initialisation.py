@@ -1,0 +1,144 @@
+"""The network that training starts from: base weights, an earlier run's tensors, and class vectors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..data import Dataset, class_indices, listed
+from ..errors import FsodError
+from ..evaluation import Metrics
+from ..models import FAMILIES, Network, NetworkSpec, build_network
+from ..progress import log
+from ..runs import Manifest, build_base, is_run, read_manifest, read_tensors
+from .recipe import Recipe
+
+# With about ten boxes, a smaller gain in one class's AP is more often luck than a better prompt.
+_PROMPT_MARGIN = 2.0
+
+
+@dataclass(frozen=True)
+class Initialisation:
+    network: Network
+    inherited: frozenset[str]  # tensors that came from an earlier run
+    zero_shot: bool  # whether it knows every class before any training
+    # Per class, the phrases to choose among and their vectors [P, D]; the first is the one in use.
+    prompts: dict[int, tuple[list[str], NDArray[np.float32]]]
+    vectors: NDArray[np.float32] | None  # [C, D], as they are in use
+    thresholds: dict[str, float]  # of the classes that an earlier run had learned
+
+
+def starting_network(recipe: Recipe, dataset: Dataset) -> Initialisation:
+    vectors = _read_vectors(Path(recipe.class_vectors), len(dataset.names)) if recipe.class_vectors else None
+    phrases = {class_indices(dataset, [name])[0]: list(some) for name, some in recipe.prompts.items()}
+    path = Path(recipe.weights or "")
+    earlier = read_manifest(path) if recipe.weights and is_run(path) else None
+    spec = _spec(recipe, len(dataset.names), earlier)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(recipe.seed)
+        network = build_base(path, earlier, spec) if earlier else build_network(spec, recipe.weights)
+
+    same_classifier = earlier and earlier.network.classifier == spec.classifier
+    learned = earlier.decoding.classes if earlier and same_classifier else ()
+    new = set(dataset.names) - set(learned)
+    if lost := [name for name in learned if name not in dataset.names]:
+        log.warning("The new run will not know %s from %s. To keep a class, list it in the data.", listed(lost), path)
+    has_text = spec.classifier == "text" and network.base.source != "imagenet"
+    zero_shot = has_text or not new or bool(earlier and recipe.class_vectors)
+    # Detic's projection can turn towards fixed random vectors. Nothing else can stand in for the classifier.
+    learners = {"classifier", "auto", *(["projection"] if FAMILIES[recipe.model] == "detic" else [])}
+    if recipe.steps and not zero_shot and learners.isdisjoint(recipe.parts):
+        raise FsodError(
+            "This classifier starts from random values, so it has to be trained. Add classifier to --train."
+        )
+    prompts = {}
+    if vectors is None and ((has_text and new) or phrases):
+        vectors = network.encode_text([name.replace("_", " ") for name in dataset.names])
+        for index, some in phrases.items():
+            if dataset.names[index] not in new:
+                raise FsodError(f"{path} already has a vector for {dataset.names[index]!r}. Remove its prompts.")
+            each = np.concatenate([network.encode_text(some), vectors[index, None]])
+            each /= np.linalg.norm(each, axis=1, keepdims=True)
+            titles = [*some, dataset.names[index]]
+            prompts[index] = [" + ".join(titles), *titles], np.concatenate([each.mean(axis=0)[None], each])
+            vectors[index] = each.mean(axis=0)
+    if vectors is not None:
+        network.set_class_vectors(vectors)
+    inherited = _inherit(network, path, earlier, dataset.names, learned) if earlier else frozenset()
+    if earlier and recipe.class_vectors and vectors is not None:
+        network.set_class_vectors(vectors)
+    thresholds = dict(zip(learned, earlier.decoding.thresholds, strict=False)) if earlier else {}
+    return Initialisation(network, inherited, zero_shot, {} if earlier else prompts, vectors, thresholds)
+
+
+def choose_prompts(start: Initialisation, names: Sequence[str], measure: Callable[[], Metrics]) -> dict[str, str]:
+    """Give each class the prompt with the best AP by `measure`. The mean of them all stays unless clearly beaten."""
+    if not start.prompts or start.vectors is None:
+        return {}
+    scores: dict[int, list[float]] = {index: [] for index in start.prompts}
+    vectors = start.vectors.copy()
+    for turn in range(max(len(titles) for titles, _ in start.prompts.values())):
+        tried = {index: each[turn] for index, (_, each) in start.prompts.items() if turn < len(each)}
+        vectors[list(tried)] = list(tried.values())
+        start.network.set_class_vectors(vectors)
+        per_class = measure().per_class
+        for index in tried:
+            scores[index].append((per_class.get(names[index]) or 0) + (0 if turn else _PROMPT_MARGIN))
+    chosen = {}
+    for index, (titles, each) in start.prompts.items():
+        best = int(np.argmax(scores[index]))
+        vectors[index], chosen[names[index]] = each[best], titles[best]
+        log.info("Prompt for %s: %s", names[index], titles[best])
+    start.network.set_class_vectors(vectors)
+    return chosen
+
+
+def _spec(recipe: Recipe, num_classes: int, earlier: Manifest | None) -> NetworkSpec:
+    if earlier and earlier.network.model != recipe.model:
+        raise FsodError(f"{recipe.weights} is a run of {earlier.network.model}, not {recipe.model}. Leave out --model.")
+    keys = ("proposals", "proposal_candidates", "nms_rounds", "sampled_boxes", "training_proposals")
+    given: dict[str, Any] = {key: value for key in keys if (value := getattr(recipe, key)) is not None}
+    if recipe.size:
+        given |= recipe.size._asdict()
+    if "tiles" in recipe.model_fields_set:
+        given |= {"tile_rows": recipe.tiles.height, "tile_columns": recipe.tiles.width}
+    spec = fresh = NetworkSpec(recipe.model, num_classes)
+    if earlier:  # its network carries over, but not how it was trained
+        spec = replace(earlier.network, sampled_boxes=fresh.sampled_boxes, training_proposals=fresh.training_proposals)
+    return replace(spec, num_classes=num_classes, classifier=recipe.classifier, **given)
+
+
+def _inherit(
+    network: Network, path: Path, earlier: Manifest, names: Sequence[str], learned: Sequence[str]
+) -> frozenset[str]:
+    """Take over an earlier run's tensors. Rows that belong to a class follow its name."""
+    tensors, own = read_tensors(path, earlier), network.state_dict()
+    rows = [index for index, name in enumerate(names) if name in learned]
+    earlier_rows = [learned.index(names[index]) for index in rows]
+    by_class = network.class_tensors()
+    for name in tensors.keys() & own.keys():
+        if name not in by_class:
+            own[name].copy_(tensors[name])
+        elif rows:
+            own[name][rows] = tensors[name][earlier_rows]
+    return frozenset(tensors.keys() & own.keys())
+
+
+def _read_vectors(path: Path, num_classes: int) -> NDArray[np.float32]:
+    try:
+        with path.open("rb") as file:
+            vectors = np.lib.format.read_array(file, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise FsodError(f"--class-vectors {path} cannot be read ({error}). Give a file from numpy.save.") from None
+    if vectors.ndim != 2 or len(vectors) != num_classes or vectors.dtype.kind not in "fiu":
+        raise FsodError(
+            f"{path} holds {vectors.dtype} of shape {vectors.shape}, and the data has {num_classes} classes. "
+            "Give one row of numbers per class, in order of category id."
+        )
+    if (faulty := ~(np.isfinite(vectors).all(axis=1) & vectors.any(axis=1))).any():
+        raise FsodError(f"Row {faulty.argmax()} of {path} is all zeros or not finite. Compute the vectors again.")
+    return vectors.astype(np.float32)

@@ -1,0 +1,108 @@
+"""All that a fine-tuning is asked to do, read and checked before torch is even imported."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data import (
+    Dataset,
+    choose_subset,
+    draw_split,
+    find_subsets,
+    read_checked,
+    read_further,
+    shared_images,
+    without_trained,
+)
+from ..errors import FsodError
+from ..evaluation import check_scorable, compare_classes
+from ..progress import log
+from ..runs import check_destination, is_run, read_manifest
+from .recipe import Recipe, make_recipe, read_settings
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Mapping[str, Any]  # what the user gave
+    recipe: Recipe  # the same, over the model's defaults
+    shots: Dataset  # the only labels that training sees
+    validation: Dataset | None
+    out: Path
+    device: str | None
+    overwrite: bool
+
+
+def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Flags over the recipe file, over what an earlier run in `weights` was. A flag that is None was not given."""
+    from_file = read_settings(config) if config else {}
+    settings = {key: value for source in (from_file, flags) for key, value in source.items() if value is not None}
+    where = f"{config} and the flags" if config else "the settings"
+    weights = settings.get("weights")
+    if isinstance(weights, str | os.PathLike) and is_run(Path(weights)):
+        earlier = read_manifest(Path(weights))
+        settings = {
+            "model": earlier.network.model,
+            "classifier": earlier.network.classifier,
+            "candidates": earlier.candidates,
+            "nms_iou": earlier.decoding.nms_iou,
+            "max_detections": earlier.decoding.max_detections,
+        } | settings
+    make_recipe(settings, where)
+    return settings
+
+
+def read_data(
+    data: Path, images: Path | None, settings: Mapping[str, Any], *, own_validation: bool = True
+) -> tuple[Dataset, Dataset | None]:
+    """The labels to train on, and those to validate on: `val`, or else the folder's own validation set."""
+    recipe, subsets = make_recipe(settings), find_subsets(data)
+    training = choose_subset(data, subsets, "train", recipe.shots)
+    datasets = [read_checked(training, images)]
+    offered = [subset for subset in subsets if subset.role == "val" and subset is not training]
+    if recipe.val:
+        datasets.append(read_further(Path(recipe.val), images, "val"))
+    elif own_validation and len(offered) == 1 and recipe.steps:
+        if recipe.shots:
+            log.info("With --shots, no other labels are used. To validate on %s, pass --val %s.", offered[0], data)
+        else:
+            datasets += _usable(read_checked(choose_subset(data, offered, "val"), images), datasets[0])
+    recipe.label_mapping.check(datasets)
+    labels, *rest = map(recipe.label_mapping.apply, datasets)
+    return labels, rest[0] if rest else None
+
+
+def _usable(validation: Dataset, training: Dataset) -> list[Dataset]:
+    """A validation set that nobody asked for must not stop the work."""
+    shared = set(shared_images(validation, training.samples))
+    classes = {index for sample in validation.samples if sample not in shared for index in sample.classes.tolist()}
+    if any(validation.names[index] in training.names for index in classes):
+        return [validation]
+    log.warning("%s has no new image with a box of a trained class, so it is not validated on.", validation.source)
+    return []
+
+
+def plan(
+    dataset: Dataset,
+    validation: Dataset | None,
+    out: Path,
+    settings: Mapping[str, Any],
+    device: str | None,
+    overwrite: bool,
+) -> Job:
+    recipe = make_recipe(settings)
+    out = out.resolve()
+    check_destination(out, overwrite)
+    if recipe.weights not in (None, "official", "imagenet") and not Path(recipe.weights or "").exists():
+        raise FsodError(f"--weights {recipe.weights} does not exist. Give a checkpoint, a model folder or a run.")
+    if recipe.steps and not any(dataset.box_counts()):
+        raise FsodError(f"{dataset.source} has no boxes to train on. Label some, or pass --steps 0 for zero-shot.")
+    shots = draw_split(dataset, recipe.shots, recipe.seed) if recipe.shots else dataset
+    if validation:
+        validation = without_trained(validation, shots)
+        check_scorable(validation)
+        if not set(validation.names) & set(shots.names):
+            raise FsodError(f"--val {validation.source} has none of the classes of {shots.source}. Check their names.")
+        compare_classes(shots.names, validation)
+    return Job(settings, recipe, shots, validation, out, device, overwrite)

@@ -1,0 +1,1 @@
+"""The classes that each training image counts for."""

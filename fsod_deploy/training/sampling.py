@@ -1,0 +1,32 @@
+"""The order in which training meets its views."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..data import Sample
+
+
+def repeat_factors(samples: Sequence[Sample], num_classes: int, threshold: float) -> NDArray[np.float64]:
+    """How often an epoch shows each image: sqrt(threshold / the share of images with its rarest class), or once."""
+    counts = np.zeros(num_classes)
+    for sample in samples:
+        counts[np.unique(sample.classes)] += 1
+    factors = np.sqrt(threshold * len(samples) / np.maximum(counts, 1))
+    return np.array([factors[sample.classes].max(initial=1) for sample in samples])
+
+
+def batches(factors: NDArray[np.float64], size: int, seed: int) -> Iterator[list[int]]:
+    """Endless batches of positions in `factors`, from shuffled epochs. A fraction of a repeat is a chance of one."""
+
+    def positions() -> Iterator[int]:
+        random = np.random.default_rng(seed)
+        while True:
+            repeats = (factors + random.random(len(factors))).astype(np.int64)
+            yield from random.permutation(np.repeat(np.arange(len(factors)), repeats)).tolist()
+
+    stream = positions()
+    while True:
+        yield list(islice(stream, size))

@@ -1,0 +1,149 @@
+"""Shots x seeds x methods, each a run that is scored on one test set. A killed study goes on where it stopped."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from ..data import Dataset, Labels, count_seen, draw_split, load_json, merge_splits, shared_images, without_trained
+from ..errors import FsodError, check_format_version
+from ..evaluation import Metrics, Result, check_scorable, compare_classes, evaluate
+from ..files import sha256_of, write_text
+from ..progress import log
+from ..runs import is_run, read_manifest
+from .job import plan
+from .recipe import make_recipe
+
+FORMAT_VERSION = 1
+MANIFEST = "study.json"
+ZERO_SHOT = "zero-shot"
+
+# Each method is a kind of split, and some settings.
+METHODS: dict[str, tuple[Labels, dict[str, str]]] = {
+    "naive": ("federated", {"negatives": "naive"}),
+    "fed": ("federated", {"negatives": "fed"}),
+    "inverse-fed": ("federated", {"negatives": "inverse-fed"}),
+    "declared": ("federated", {"negatives": "declared"}),
+    "pseudo": ("federated", {"negatives": "pseudo"}),
+    "true-negatives": ("true-negatives", {"negatives": "declared"}),
+    "exhaustive": ("exhaustive", {"negatives": "naive"}),
+    "tfa-linear": ("federated", {"negatives": "naive", "classifier": "linear", "train": "classifier,box"}),
+    "tfa-cosine": ("federated", {"negatives": "naive", "classifier": "cosine", "train": "classifier,box"}),
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    train: Dataset
+    test: Dataset
+    validation: Dataset | None
+    out: Path
+    settings: Mapping[str, Any]
+    novel: Sequence[str] = ()
+    device: str | None = None
+
+    def run(self, shots: Sequence[int], seeds: int, methods: Sequence[str], best_split: bool) -> list[Result]:
+        """`best_split` adds, for the last of `methods`, a run on each class's best shots among the seeds."""
+        self._check(methods, best_split)
+        results = [self._result(ZERO_SHOT, 0, 0, self.train, {"steps": 0})]
+        for count, seed, method in product(shots, range(seeds), methods):
+            labels, settings = METHODS[method]
+            results.append(self._result(method, count, seed, draw_split(self.train, count, seed, labels), settings))
+        if best_split and self.validation:
+            for count in shots:
+                split = self._best_split(methods[-1], count, seeds, self.validation)
+                name = f"{methods[-1]}-best-of-{seeds}"
+                results.append(self._result(name, count, 0, split, METHODS[methods[-1]][1]))
+        return results
+
+    def _check(self, methods: Sequence[str], best_split: bool) -> None:
+        check_scorable(self.test, novel=self.novel)
+        if varied := sorted(self.settings.keys() & {"shots", "seed", "negatives"}):
+            log.warning("A study sets %s itself, so the recipe's values are not used.", ", ".join(varied))
+        if best_split and not self.validation:
+            raise FsodError("--best-split chooses shots on validation data, never on the test set. Give --val DATA.")
+        if best_split and methods[-1] == "exhaustive":
+            raise FsodError("A best split mixes images, and would not stay exhaustive. Put another method last.")
+        compare_classes(self.train.names, self.test)
+        if self.validation and (shared := shared_images(self.test, self.validation.samples)):
+            raise FsodError(
+                f"--val is the test set, {self.test.source}, or holds some of it, such as {shared[0].path.name}. "
+                "Give other images to choose on."
+            )
+        count_seen(self.test, self.train, self.train.source)
+        for method in methods:
+            plan(self.train, self.validation, self.out / "runs" / "-", self._settings(METHODS[method][1]), None, False)
+        recipe = make_recipe(self._settings({}))
+        if "pseudo" in methods:
+            from .negatives.teachers import OWN_TEACHERS, outside_teacher
+
+            for name in set(recipe.teachers) - set(OWN_TEACHERS):
+                outside_teacher(name, self.train, self.device)
+
+        files = {"train": self.train, "test": self.test, "val": self.validation}
+        identity = {
+            "format_version": FORMAT_VERSION,
+            "data": {name: dataset.fingerprint() for name, dataset in files.items() if dataset},
+            "novel": list(self.novel),
+            "settings": recipe.model_dump(mode="json", include=set(self._settings({}))),
+            "weights": [_content(name) for name in (recipe.weights, recipe.class_vectors, *recipe.teachers)],
+        }
+        path = self.out / MANIFEST
+        if path.is_file():
+            stored = _read(path)
+            changed = [key for key in identity if stored.get(key) != identity[key]]
+            if changed and any(map(is_run, self.out.glob("runs/*"))):
+                raise FsodError(f"{self.out} holds a study with other {changed[0]}. Choose another --out.")
+        elif any(self.out.glob("[!.]*")):
+            raise FsodError(f"{self.out} is not empty, and is not a study. Choose another --out.")
+        write_text(path, json.dumps(identity, indent=2))
+
+    def _settings(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        left_out = {"shots", "seed", "negatives"} | ({"class_vectors", "prompts"} if "classifier" in own else set())
+        return {key: value for key, value in self.settings.items() if key not in left_out} | dict(own)
+
+    def _folder(self, method: str, shots: int, seed: int) -> Path:
+        return self.out / "runs" / (f"{method}-{shots}shots-seed{seed}" if shots else method)
+
+    def _result(self, method: str, shots: int, seed: int, split: Dataset, settings: Mapping[str, Any]) -> Result:
+        from .finetuning import finetune
+
+        folder = self._folder(method, shots, seed)
+        log.info("%s: %s", folder.name, "done before" if is_run(folder) else "training")
+        if not is_run(folder):
+            finetune(
+                plan(split, self.validation, folder, self._settings({**settings, "seed": seed}), self.device, False)
+            )
+        return Result(method, shots, seed, self._scored(folder, self.test, "test"))
+
+    def _scored(self, folder: Path, dataset: Dataset, role: str) -> Metrics:
+        from ..runs import open_run
+
+        path = folder / f"{role}.json"
+        if not path.is_file():
+            with open_run(folder, self.device, cached=True) as detector:
+                metrics = evaluate(detector, dataset, novel=self.novel if role == "test" else ())
+            write_text(path, json.dumps({"format_version": FORMAT_VERSION, "metrics": metrics.to_json()}))
+        return Metrics(**_read(path)["metrics"])
+
+    def _best_split(self, method: str, shots: int, seeds: int, validation: Dataset) -> Dataset:
+        splits = [draw_split(self.train, shots, seed, METHODS[method][0]) for seed in range(seeds)]
+        drawn = tuple(sample for split in splits for sample in split.samples)
+        validation = without_trained(validation, replace(self.train, samples=drawn))
+        scores = [self._scored(self._folder(method, shots, seed), validation, "val").per_class for seed in range(seeds)]
+        best = [max(range(seeds), key=lambda seed: scores[seed].get(name) or 0) for name in self.train.names]
+        return merge_splits([splits[seed] for seed in best])
+
+
+def _content(name: str | None) -> str | None:
+    """A hash of the file or the run of that name, if it is one."""
+    path = Path(name or "")
+    return read_manifest(path).tensors_sha256 if name and is_run(path) else sha256_of(path) if path.is_file() else None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    stored = load_json(path)
+    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, FORMAT_VERSION, path)
+    return stored
