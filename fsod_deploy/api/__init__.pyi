@@ -1,11 +1,11 @@
 from .environment import examine as examine
-from .functions import export as export
-from .functions import finetune as finetune
-from .functions import load as load
-from .functions import load_tasks as load_tasks
+from .exporting import export as export
+from .finetuning import finetune as finetune
 from .storage import KINDS as KINDS
 from .storage import clear as clear
 from .storage import usage as usage
 from .targets import check_target as check_target
 from .targets import is_run as is_run
+from .targets import load as load
+from .targets import load_tasks as load_tasks
 from .targets import open_target as open_target

@@ -7,6 +7,34 @@ from pathlib import Path
 from ..errors import FsodError
 from ..runtime import Detector, TaskGroup
 from ..serving import Connection
+from .arguments import StrPath
+
+
+def load(
+    target: StrPath,
+    *,
+    device: str | None = None,
+    classes: Sequence[str] | None = None,
+    precision: str | None = None,
+    connection: Connection | None = None,
+) -> Detector:
+    """Open a run, `REPO/TASK`, `http://HOST:PORT/TASK` or `grpc://HOST:PORT/TASK`. All give the same detections.
+
+    `hf:NAME` opens a zero-shot detector of transformers, which looks for `classes`. A run on a GPU takes
+    `precision="fp16"`. `connection` has the settings for a server.
+    """
+    return open_target(target, device, classes, connection=connection, precision=precision)
+
+
+def load_tasks(
+    target: StrPath,
+    tasks: Sequence[str] | None = None,
+    *,
+    device: str | None = None,
+    connection: Connection | None = None,
+) -> TaskGroup:
+    """Open some `tasks`, by default all, of a repository or of a server such as `grpc://HOST:PORT`."""
+    return open_group(target, tasks, device, connection)
 
 
 def open_target(
