@@ -5,7 +5,7 @@ from typing import Literal
 
 import click
 
-from .shared import PATH, images_option
+from .shared import PATH, device_option, images_option
 
 
 @click.command("rebuild")
@@ -16,14 +16,20 @@ from .shared import PATH, images_option
 @click.option("--format", type=click.Choice(["tensorrt", "onnx"]), default="tensorrt", show_default=True)
 @click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: generated images]")
 @images_option
+@device_option
 def command(
-    repository: Path, out: Path | None, format: Literal["tensorrt", "onnx"], check: Path | None, images: Path | None
+    repository: Path,
+    out: Path | None,
+    format: Literal["tensorrt", "onnx"],
+    check: Path | None,
+    images: Path | None,
+    device: str | None,
 ) -> None:
     """Build every task's TensorRT plans for this machine, and check them against the stored ONNX graphs."""
     from fsod_deploy.data import read_dataset
     from fsod_deploy.export import rebuild
 
     dataset = read_dataset(check, images, role="test") if check else None
-    for built in rebuild(repository, out or repository, format, dataset):
+    for built in rebuild(repository, out or repository, format, dataset, device):
         matched = f"{built.parity['matched']} of {built.parity['compared']} detections match"
         click.echo(f"Wrote {built.path}, version {built.record.version}. Parity holds: {matched}.")

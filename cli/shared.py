@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from fsod_deploy.errors import FsodError
+
 if TYPE_CHECKING:
     from fsod_deploy.data import LabelMapping
 
@@ -19,11 +21,27 @@ PLACE = click.Path(readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 images_option = click.option("--images", type=PATH, metavar="DIR", help="Where DATA's images are, if not beside it.")
-device_option = click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="Where to compute. [default: the GPU, if there is one]"
-)
 precision_option = click.option(
     "--precision", type=click.Choice(["fp32", "fp16"]), help="For a run. fp16 needs a GPU. [default: fp32]"
+)
+
+
+def _device(context: click.Context, parameter: click.Parameter, name: str | None) -> str | None:
+    from fsod_deploy.runtime import parse_device
+
+    try:
+        parse_device(name)
+    except FsodError as error:
+        raise click.BadParameter(str(error)) from None
+    return name
+
+
+device_option = click.option(
+    "--device",
+    metavar="cpu|cuda|cuda:N",
+    callback=_device,
+    shell_complete=lambda context, parameter, typed: [name for name in ("cpu", "cuda") if name.startswith(typed)],
+    help="Where to compute. [default: the first GPU, if there is one]",
 )
 
 

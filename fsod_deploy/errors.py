@@ -4,9 +4,26 @@
 class FsodError(Exception):
     """An expected failure. The message names the file or value, and the next step."""
 
+    def __init__(self, *args: object, fix: str | None = None) -> None:
+        """The message ends with `fix`. Give the next step there if a caller shows it apart."""
+        super().__init__(*args)
+        self.problem, self.fix = super().__str__(), fix
+
+    def __str__(self) -> str:
+        return f"{self.problem} {self.fix}" if self.fix else self.problem
+
+
+class UsageError(FsodError):
+    """Arguments that do not go together. The command line exits with status 2 for it."""
+
 
 class ImageError(FsodError):
     """One image cannot be read or answered. Other images are not affected."""
+
+    def __init__(self, *args: object, path: str | None = None, missing: bool = False) -> None:
+        """`path` is the file that the message names, if it names one, and `missing` whether it does not exist."""
+        super().__init__(*args)
+        self.path, self.missing = path, missing
 
 
 class ParityError(FsodError):

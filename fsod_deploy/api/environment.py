@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..errors import FsodError
 from ..files import cache_root
-from ..runtime import first_gpu, processor_name, usable_cores
+from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
 from .storage import KINDS, usage
 
@@ -39,8 +39,7 @@ def examine() -> list[Finding]:
         try:
             findings += check()
         except FsodError as error:
-            found, _, fix = str(error).partition(". ")
-            findings.append(Finding(name, found, fix or found))
+            findings.append(Finding(name, error.problem.removesuffix("."), error.fix or error.problem))
         except (ImportError, OSError, RuntimeError) as error:
             findings.append(Finding(name, f"broken ({error})", "Install fsod-deploy again, in a new environment."))
     return findings
@@ -49,7 +48,7 @@ def examine() -> list[Finding]:
 def _machine() -> Iterator[Finding]:
     yield Finding("fsod-deploy", f"{__version__}, on Python {platform.python_version()}")
     yield Finding("CPU", f"{processor_name()}, {usable_cores()} usable cores")
-    if gpu := first_gpu():
+    if gpu := find_gpu():
         yield Finding("GPU", f"{gpu.name}, compute capability {gpu.capability}")
     else:
         fix = "Everything but TensorRT and FP16 runs on the CPU. If there is an NVIDIA card, check nvidia-smi."
@@ -63,7 +62,7 @@ def _pytorch() -> Iterator[Finding]:
     usable = torch.cuda.is_available()
     found = f"{torch.__version__} with torchvision {torchvision.__version__}, on the {'GPU' if usable else 'CPU'}"
     fix = "It cannot use the GPU. Update the driver, or install the build of torch for the driver's CUDA."
-    yield Finding("PyTorch", found, fix if first_gpu() and not usable else None)
+    yield Finding("PyTorch", found, fix if find_gpu() and not usable else None)
 
 
 def _onnx_runtime() -> Iterator[Finding]:
@@ -78,7 +77,7 @@ def _tensorrt() -> Iterator[Finding]:
 
     version = import_tensorrt().__version__
     import_cudart()
-    yield Finding("TensorRT", version, None if first_gpu() else "It needs an NVIDIA GPU.")
+    yield Finding("TensorRT", version, None if find_gpu() else "It needs an NVIDIA GPU.")
 
 
 def _triton() -> Iterator[Finding]:

@@ -13,7 +13,9 @@ from .formats.coco_writer import write_coco as write_coco
 from .formats.discovery import find_subsets as find_subsets
 from .images import ImageSource as ImageSource
 from .images import Size as Size
+from .images import check_image as check_image
 from .images import check_length as check_length
+from .images import path_of as path_of
 from .images import read_image as read_image
 from .images import upright_size as upright_size
 from .inspection import inspect_dataset as inspect_dataset

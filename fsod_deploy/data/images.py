@@ -41,9 +41,26 @@ class Size(NamedTuple):
     width: int
 
 
-def check_length(length: int, name: str = "The image") -> None:
+def path_of(source: object) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def check_image(source: object) -> None:
+    """Refuse what cannot be one image, without reading it."""
+    if isinstance(source, list | tuple):
+        raise ImageError(f"One image is needed, and this is a {type(source).__name__}. For several, use predict_batch.")
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | Image.Image | np.ndarray):
+        raise ImageError(
+            f"An image is a path, encoded bytes, a PIL image or a uint8 numpy array; got {type(source).__name__}."
+        )
+    if (path := path_of(source)) and os.path.isdir(path):  # noqa: PTH112 (a name may be too long)
+        raise ImageError(f"{path} is a folder. Give one image, or give the folder to fsod_deploy.predict.", path=path)
+
+
+def check_length(length: int, path: str | None = None) -> None:
     if length > MAX_SENT_BYTES:
-        raise ImageError(f"{name} has more than {MAX_SENT_BYTES:,} bytes, which a server refuses. Send it as a JPEG.")
+        problem = f"has more than {MAX_SENT_BYTES:,} bytes, which a server refuses. Send it as a JPEG."
+        raise ImageError(f"{path or 'The image'} {problem}", path=path)
 
 
 def upright_size(source: ImageSource) -> Size:
@@ -82,7 +99,9 @@ def read_image(
 
 @contextmanager
 def _opened(source: ImageSource) -> Iterator[Image.Image]:
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "The image"
+    check_image(source)
+    path = path_of(source)
+    name = path or "The image"
     too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down."
     try:
         if isinstance(source, Image.Image | np.ndarray):
@@ -97,16 +116,16 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
             Image.open(file, formats=FORMATS) as image,
         ):
             if image.width * image.height > MAX_PIXELS:
-                raise ImageError(too_large)
+                raise ImageError(too_large, path=path)
             yield image
     except FileNotFoundError:
-        raise ImageError(f"{name} does not exist. Check the path.") from None
+        raise ImageError(f"{name} does not exist. Check the path.", path=path, missing=True) from None
     except Image.DecompressionBombError:
-        raise ImageError(too_large) from None
+        raise ImageError(too_large, path=path) from None
     except UnidentifiedImageError:
-        raise ImageError(f"{name} is not an image in one of these formats: {', '.join(FORMATS)}.") from None
+        raise ImageError(f"{name} is not an image in one of these formats: {', '.join(FORMATS)}.", path=path) from None
     except (OSError, SyntaxError, ValueError) as error:  # Pillow raises all three for damaged files
-        raise ImageError(f"{name} cannot be read ({error}). Replace it with a whole copy.") from None
+        raise ImageError(f"{name} cannot be read ({error}). Replace it with a whole copy.", path=path) from None
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:

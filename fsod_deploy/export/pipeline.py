@@ -53,8 +53,9 @@ def export_run(request: Request, device: str | None) -> Exported:
         trunk_key=f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
         write_trunk=graphs.write_trunk,
         write_head=graphs.write_head,
+        gpu=place.index,
     ) as task:
-        with task.open(device if request.format == "onnx" else None) as exported:
+        with task.open(device if request.format == "onnx" or place.type == "cuda" else None) as exported:
             if request.precision == "fp16" and exported.device == "cpu":
                 log.warning("FP16 is for GPUs. On this CPU it is slower than FP32, and is checked by emulation.")
             if request.precision == "int8" and request.format == "onnx" and exported.device == "cuda":

@@ -9,17 +9,28 @@ from pathlib import Path
 from ..data import Dataset, ImageSource, generated_images
 from ..errors import FsodError
 from ..progress import log
-from ..runtime import PROVENANCE_FILE, ExportedDetector, Format, TaskRecord, built_for, graph_path, require_tasks
+from ..runtime import (
+    PROVENANCE_FILE,
+    ExportedDetector,
+    Format,
+    TaskRecord,
+    built_for,
+    graph_path,
+    parse_device,
+    require_tasks,
+)
 from .backends.tensorrt import require_tensorrt
 from .parity import OWN_IMAGES, check_parity
 from .pipeline import Exported
 from .repository.writer import check_destination, stage_task
 
 
-def rebuild(repository: Path, out: Path, format: Format, check: Dataset | None) -> Iterator[Exported]:
+def rebuild(
+    repository: Path, out: Path, format: Format, check: Dataset | None, device: str | None = None
+) -> Iterator[Exported]:
     """Give each task a new version in `out`, checked against its graphs on ONNX Runtime. No run is needed."""
     tasks = require_tasks(repository)
-    here = require_tensorrt() if format == "tensorrt" else None
+    here = require_tensorrt(parse_device(device).gpu) if format == "tensorrt" else None
     for task in tasks:
         check_destination(out, task.name)
         if task.precision == "int8" and task.format != format:
@@ -35,11 +46,17 @@ def rebuild(repository: Path, out: Path, format: Format, check: Dataset | None) 
         if out.resolve() == repository.resolve() and task.format == format and targets == {here}:
             log.info("%s is built for this machine already.", task.name)
         else:
-            yield _rebuild(repository, task, out, format, images or generated_images(OWN_IMAGES), check)
+            yield _rebuild(repository, task, out, format, images or generated_images(OWN_IMAGES), check, device)
 
 
 def _rebuild(
-    repository: Path, task: TaskRecord, out: Path, format: Format, images: Sequence[ImageSource], check: Dataset | None
+    repository: Path,
+    task: TaskRecord,
+    out: Path,
+    format: Format,
+    images: Sequence[ImageSource],
+    check: Dataset | None,
+    device: str | None,
 ) -> Exported:
     trunk, head = repository / task.steps.trunk, repository / task.steps.head
     provenance = json.loads((repository / task.name / str(task.version) / PROVENANCE_FILE).read_bytes())
@@ -57,9 +74,10 @@ def _rebuild(
         write_trunk=partial(_copy_graph, trunk),
         write_head=partial(_copy_graph, head),
         least_version=task.version,
+        gpu=parse_device(device).gpu,
     ) as staged:
         as_graphs = task.model_copy(update={"format": "onnx"})
-        with ExportedDetector(as_graphs, trunk, head) as reference, staged.open() as built:
+        with ExportedDetector(as_graphs, trunk, head, device) as reference, staged.open(device) as built:
             parity = check_parity(reference, built, images, labels)
         staged.commit(provenance | {"rebuilt": {"from_version": task.version, "parity": parity}})
         return Exported(out / task.name, staged.record, parity)

@@ -9,7 +9,10 @@ from .exported import open_task as open_task
 from .group import TaskGroup as TaskGroup
 from .group import choose_tasks as choose_tasks
 from .group import merged as merged
-from .hardware import first_gpu as first_gpu
+from .hardware import Device as Device
+from .hardware import find_gpu as find_gpu
+from .hardware import no_gpu as no_gpu
+from .hardware import parse_device as parse_device
 from .hardware import processor_name as processor_name
 from .hardware import usable_cores as usable_cores
 from .onnx_session import OnnxSession as OnnxSession
@@ -23,6 +26,7 @@ from .plans import import_cudart as import_cudart
 from .plans import import_tensorrt as import_tensorrt
 from .plans import logger_of as logger_of
 from .plans import this_target as this_target
+from .plans import using_gpu as using_gpu
 from .postprocessing import CANDIDATE_NAMES as CANDIDATE_NAMES
 from .postprocessing import NMS_NOT_CONVERGED as NMS_NOT_CONVERGED
 from .postprocessing import Decoding as Decoding

@@ -1,11 +1,12 @@
 """The one interface to every kind of TARGET."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Self
 
-from ..data import ImageSource
+import numpy as np
+
+from ..data import ImageSource, check_image, path_of
 from ..errors import FsodError, ImageError
 from .detections import Detections
 from .postprocessing import parse_threshold
@@ -37,18 +38,19 @@ class Detector(ABC):
         try:
             return self.predict_batch([image], threshold)[0]
         except ImageError as error:
-            if isinstance(image, str | os.PathLike) and os.fspath(image) not in str(error):
-                raise ImageError(f"{os.fspath(image)}: {error}") from None
+            if error.path is None and (path := path_of(image)):
+                raise ImageError(f"{path}: {error}", path=path) from None
             raise
 
     def predict_batch(self, images: Sequence[ImageSource], threshold: float | None = None) -> list[Detections]:
         """The same for several images in one pass. An answer never depends on the other images."""
+        images = _checked(images)
         if self.max_batch is not None and len(images) > self.max_batch:
             raise FsodError(
                 f"A batch of {len(images)} is above this model's maximum of {self.max_batch}. Send fewer images."
             )
         threshold = None if threshold is None else parse_threshold(threshold)
-        return self._detect(images, threshold) if len(images) else []
+        return self._detect(images, threshold) if images else []
 
     @abstractmethod
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]: ...
@@ -74,3 +76,16 @@ class Detector(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _checked(images: Iterable[ImageSource]) -> list[ImageSource]:
+    """Text and an image's own array can be iterated too, which would give letters and rows of pixels."""
+    is_pixels = isinstance(images, np.ndarray) and images.ndim in (2, 3) and images.shape[2:] in ((), (3,), (4,))
+    if is_pixels or isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable):
+        raise FsodError(
+            f"predict_batch takes a list of images; got one {type(images).__name__}. Put it in a list, or use predict."
+        )
+    several = list(images)
+    for image in several:
+        check_image(image)
+    return several

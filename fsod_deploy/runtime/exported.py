@@ -24,7 +24,7 @@ class ExportedDetector(Detector):
         self.record = record
         with ExitStack() as sessions:
             self.trunk = sessions.enter_context(closing(_open_session(trunk, record.format, device)))
-            self.head = sessions.enter_context(closing(_open_session(head, record.format, self.trunk.device)))
+            self.head = sessions.enter_context(closing(_open_session(head, record.format, device or self.trunk.device)))
             self._sessions = sessions.pop_all()
         self.classes = record.decoding.classes
         self.device = self.trunk.device

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from ..data import ImageSource
+from ..data import ImageSource, check_image
 from ..errors import FsodError
 from .detections import Detections
 from .postprocessing import parse_threshold
@@ -20,6 +20,7 @@ class TaskGroup(ABC):
 
     def predict(self, image: ImageSource, threshold: float | None = None) -> dict[str, Detections]:
         """What each task alone would find, by task. Tasks that share a trunk pay for one pass through it."""
+        check_image(image)
         return self._detect(image, None if threshold is None else parse_threshold(threshold))
 
     @abstractmethod

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import FsodError
+
 # CUdevice_attribute in the CUDA driver's API.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
@@ -18,8 +20,27 @@ class Gpu(NamedTuple):
     capability: str
 
 
-def first_gpu() -> Gpu | None:
-    """CUDA's device 0. This asks the driver itself, so it needs no package and prints nothing without one."""
+class Device(NamedTuple):
+    kind: str | None  # "cpu" or "cuda", or None to take a GPU if there is one
+    gpu: int | None = None  # the N of cuda:N
+
+
+def parse_device(name: object) -> Device:
+    if name is None:
+        return Device(None)
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", str(name)):
+        raise FsodError(f"There is no device {name!r}. Choose cpu, cuda or cuda:N.")
+    kind, _, number = str(name).partition(":")
+    return Device(kind, int(number) if number else None)
+
+
+def no_gpu(number: int | None) -> FsodError:
+    which = f" {number}" if number else ""
+    return FsodError(f"There is no CUDA device{which} here.", fix="Check the driver and the GPUs with nvidia-smi.")
+
+
+def find_gpu(number: int | None = None) -> Gpu | None:
+    """By default the first. This asks the driver itself, so it needs no package and prints nothing without one."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -28,7 +49,7 @@ def first_gpu() -> Gpu | None:
     name = ctypes.create_string_buffer(256)
     failed = (
         driver.cuInit(0)
-        or driver.cuDeviceGet(ctypes.byref(device), 0)
+        or driver.cuDeviceGet(ctypes.byref(device), number or 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)

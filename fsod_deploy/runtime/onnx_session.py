@@ -8,6 +8,8 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
+from .hardware import Device, no_gpu, parse_device
+
 # Recent releases report usage to their maker unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -15,7 +17,7 @@ import onnxruntime
 
 from ..errors import FsodError
 from ..progress import log
-from .hardware import first_gpu, usable_cores
+from .hardware import find_gpu, usable_cores
 from .session import Arrays
 
 _CUDA = "CUDAExecutionProvider"
@@ -26,11 +28,11 @@ class OnnxSession:
     """A `Session`. Without a `device` it takes CUDA where that works, and warns if a GPU goes unused."""
 
     def __init__(self, path: Path, device: str | None = None) -> None:
-        if device not in (None, "cpu", "cuda"):
-            raise FsodError(f"There is no device {device!r}. Choose cpu or cuda.")
+        asked = parse_device(device)
+        self._gpu = asked.gpu or 0
         if not path.is_file():
             raise FsodError(f"{path} is missing. Export the task again, into a new repository.")
-        self._session = _open(path, device)
+        self._session = _open(path, asked)
         self.device = "cuda" if _CUDA in self._session.get_providers() else "cpu"
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
@@ -53,7 +55,7 @@ class OnnxSession:
             else:
                 binding.bind_cpu_input(name, inputs[name])
         for name in self._outputs:
-            binding.bind_output(name, device)
+            binding.bind_output(name, device, self._gpu if device == "cuda" else 0)
         binding.synchronize_inputs()
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
@@ -68,32 +70,32 @@ def working_providers() -> tuple[str, list[str]]:
     from onnxruntime.datasets import get_example
 
     path = Path(get_example("mul_1.onnx"))
-    return onnxruntime.__version__, (_open_on_cuda(path) if first_gpu() else _load(path, [_CPU])).get_providers()
+    return onnxruntime.__version__, (_open_on_cuda(path) if find_gpu() else _load(path, [_CPU])).get_providers()
 
 
-def _open(path: Path, device: str | None) -> Any:
-    if device == "cuda" or (device is None and first_gpu()):
+def _open(path: Path, device: Device) -> Any:
+    if device.kind == "cuda" or (device.kind is None and find_gpu()):
         try:
-            return _open_on_cuda(path)
+            return _open_on_cuda(path, device.gpu)
         except FsodError as error:
-            if device == "cuda":
+            if device.kind:
                 raise FsodError(f"{error} Or pass --device cpu.") from None
             log.warning("%s Running on the CPU.", error)
     return _load(path, [_CPU])
 
 
-def _open_on_cuda(path: Path) -> Any:
-    if first_gpu() is None:
-        raise FsodError("There is no CUDA device here. Check the driver with nvidia-smi.")
+def _open_on_cuda(path: Path, number: int | None = None) -> Any:
+    if find_gpu(number) is None:
+        raise no_gpu(number)
     if _CUDA not in onnxruntime.get_available_providers():
-        raise FsodError("This onnxruntime has no CUDA. Replace it: pip install onnxruntime-gpu.")
+        raise FsodError("This onnxruntime has no CUDA.", fix="Replace it: pip install onnxruntime-gpu.")
     with redirect_stdout(StringIO()):  # it prints advice, and stdout is for results
         onnxruntime.preload_dlls()
     # TF32 keeps 10 bits of mantissa, too few to match the run.
-    session = _load(path, [(_CUDA, {"use_tf32": "0"}), _CPU])
+    session = _load(path, [(_CUDA, {"use_tf32": "0", "device_id": str(number or 0)}), _CPU])
     if _CUDA not in session.get_providers():
         raise FsodError(
-            "ONNX Runtime cannot start CUDA. Install its libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'."
+            "ONNX Runtime cannot start CUDA.", fix="Install its libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'."
         )
     return session
 
@@ -119,5 +121,6 @@ def _load(path: Path, providers: list[Any]) -> Any:
         return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base
         raise FsodError(
-            f"ONNX Runtime cannot load {path} ({str(error).strip()}). Export the task again, into a new repository."
+            f"ONNX Runtime cannot load {path} ({str(error).strip()}).",
+            fix="Export the task again, into a new repository.",
         ) from None

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from ..errors import FsodError
-from .hardware import first_gpu
+from .hardware import find_gpu, no_gpu
 from .repository import graph_path
 
 PLAN_TARGET_FILE = "built_for.json"
@@ -35,20 +35,45 @@ def import_tensorrt() -> Any:
         with suppress(ImportError):
             trt = import_module(module)
             if trt.__version__.split(".")[0] not in ("10", "11"):
-                raise FsodError(f"TensorRT 10 or 11 is needed, and this is {trt.__version__}. {_INSTALL}")
+                raise FsodError(f"TensorRT 10 or 11 is needed, and this is {trt.__version__}.", fix=_INSTALL)
             return trt
-    raise FsodError(f"TensorRT is not installed. {_INSTALL}")
+    raise FsodError("TensorRT is not installed.", fix=_INSTALL)
 
 
 def import_cudart() -> Any:
     try:
         return import_module("cuda.bindings.runtime")
     except ImportError:
-        raise FsodError(f"TensorRT needs cuda-bindings. {_INSTALL}") from None
+        raise FsodError("TensorRT needs cuda-bindings.", fix=_INSTALL) from None
 
 
-def this_target(trt: Any) -> PlanTarget:
-    gpu = first_gpu()
+@contextmanager
+def using_gpu(number: int | None) -> Iterator[None]:
+    """TensorRT works on the thread's current GPU. The caller's own is put back, as PyTorch goes by it too."""
+    if number is None:
+        yield
+        return
+    cudart = import_cudart()
+    (before,) = cuda_values(cudart.cudaGetDevice())
+    cuda_values(cudart.cudaSetDevice(number))
+    try:
+        yield
+    finally:
+        cudart.cudaSetDevice(before)
+
+
+def cuda_values(result: tuple[Any, ...]) -> list[Any]:
+    """A CUDA call's values, after its status."""
+    status, *values = result
+    if status != 0:
+        raise FsodError(f"CUDA failed with {status.name}. Check the GPU and its free memory with nvidia-smi.")
+    return values
+
+
+def this_target(trt: Any, number: int | None = None) -> PlanTarget:
+    gpu = find_gpu(number)
+    if gpu is None and number:
+        raise no_gpu(number)
     if gpu is None:
         raise FsodError("TensorRT needs an NVIDIA GPU, and there is none here. Export with --format onnx for a CPU.")
     return PlanTarget(tensorrt=trt.__version__, gpu=gpu.name, capability=gpu.capability)
@@ -79,9 +104,9 @@ def built_for(step: Path) -> PlanTarget | None:
         return None
 
 
-def check_plan(step: Path) -> None:
+def check_plan(step: Path, number: int | None = None) -> None:
     """Explain why a plan would not load here. Without TensorRT's bindings, only the GPU can be compared."""
-    target, gpu = built_for(step), first_gpu()
+    target, gpu = built_for(step), find_gpu(number)
     if target is None or gpu is None:
         return
     release = target.tensorrt

@@ -11,7 +11,19 @@ import numpy as np
 
 from ..errors import FsodError
 from ..progress import log
-from .plans import REBUILD, built_for, cuda_starts, import_cudart, import_tensorrt, logger_of, this_target
+from .hardware import parse_device
+from .plans import (
+    REBUILD,
+    PlanTarget,
+    built_for,
+    cuda_starts,
+    cuda_values,
+    import_cudart,
+    import_tensorrt,
+    logger_of,
+    this_target,
+    using_gpu,
+)
 from .session import Arrays
 
 
@@ -34,12 +46,17 @@ class TensorRtSession:
     device = "cuda"
 
     def __init__(self, path: Path, device: str | None = None) -> None:
-        if device not in (None, "cuda"):
+        kind, self._gpu = parse_device(device)
+        if kind == "cpu":
             raise FsodError(f"{path} is a TensorRT plan, which cannot run on {device}. Export with --format onnx.")
         trt = import_tensorrt()
-        here = this_target(trt)
+        here = this_target(trt, self._gpu)
         self._cudart = import_cudart()
         self._lock = threading.Lock()
+        with using_gpu(self._gpu):
+            self._load(trt, path, here)
+
+    def _load(self, trt: Any, path: Path, here: PlanTarget) -> None:
         with cuda_starts(trt):
             self._runtime = trt.Runtime(logger_of(trt))
         self._engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
@@ -55,7 +72,7 @@ class TensorRtSession:
         self._inputs: dict[str, _Buffer] = {}
         self._outputs: dict[str, _Buffer] = {}
         with ExitStack() as resources:
-            (self._stream,) = _checked(self._cudart.cudaStreamCreate())
+            (self._stream,) = cuda_values(self._cudart.cudaStreamCreate())
             resources.callback(self._cudart.cudaStreamDestroy, self._stream)
             self._allocate(trt, resources)
             resources.push(self._captured)
@@ -68,25 +85,25 @@ class TensorRtSession:
         for name in names:
             dims = tuple(self._engine.get_tensor_shape(name))[1:]
             dtype = np.dtype(trt.nptype(self._engine.get_tensor_dtype(name)))
-            (address,) = _checked(self._cudart.cudaMalloc(largest[0] * math.prod(dims) * dtype.itemsize))
+            (address,) = cuda_values(self._cudart.cudaMalloc(largest[0] * math.prod(dims) * dtype.itemsize))
             resources.callback(self._cudart.cudaFree, address)
             self._context.set_tensor_address(name, int(address))
             (self._inputs if name in inputs else self._outputs)[name] = _Buffer(int(address), dims, dtype)
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
-        with self._lock:
+        with self._lock, using_gpu(self._gpu):
             batch = self._enqueue(inputs)
             outputs = {name: np.empty((batch, *buffer.dims), buffer.dtype) for name, buffer in self._outputs.items()}
             for name, array in outputs.items():
                 self._copy(array.ctypes.data, self._outputs[name].address, array.nbytes)
-            _checked(self._cudart.cudaStreamSynchronize(self._stream))
+            cuda_values(self._cudart.cudaStreamSynchronize(self._stream))
         return outputs
 
     @contextmanager
     def resident(self, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        with self._lock:
+        with self._lock, using_gpu(self._gpu):
             batch = self._enqueue(inputs)
-            _checked(self._cudart.cudaStreamSynchronize(self._stream))
+            cuda_values(self._cudart.cudaStreamSynchronize(self._stream))
             yield {name: _OnDevice(buffer.address, (batch, *buffer.dims)) for name, buffer in self._outputs.items()}
 
     def _enqueue(self, inputs: Mapping[str, Any]) -> int:
@@ -103,7 +120,7 @@ class TensorRtSession:
             self._copy(buffer.address, source, math.prod(given.shape) * buffer.dtype.itemsize)
         batch = int(given.shape[0])
         if batch == self._batch and self._graph is not None:
-            _checked(self._cudart.cudaGraphLaunch(self._graph, self._stream))
+            cuda_values(self._cudart.cudaGraphLaunch(self._graph, self._stream))
         elif not self._context.execute_async_v3(int(self._stream)):
             raise FsodError("TensorRT could not run the plan. Its own message is above.")
         elif batch != self._batch:
@@ -115,9 +132,9 @@ class TensorRtSession:
     def _capture(self) -> Any:
         """The pass that has just run, as a CUDA graph. None if this plan cannot be captured."""
         cudart = self._cudart
-        _checked(cudart.cudaStreamSynchronize(self._stream))
+        cuda_values(cudart.cudaStreamSynchronize(self._stream))
         mode = cudart.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        _checked(cudart.cudaStreamBeginCapture(self._stream, mode))
+        cuda_values(cudart.cudaStreamBeginCapture(self._stream, mode))
         ran = self._context.execute_async_v3(int(self._stream))
         status, graph = cudart.cudaStreamEndCapture(self._stream)
         if status != 0 or not ran:
@@ -125,23 +142,15 @@ class TensorRtSession:
             log.warning("This plan cannot be captured as a CUDA graph, so each pass launches its kernels one by one.")
             return None
         self._captured.callback(cudart.cudaGraphDestroy, graph)
-        (executable,) = _checked(cudart.cudaGraphInstantiate(graph, 0))
+        (executable,) = cuda_values(cudart.cudaGraphInstantiate(graph, 0))
         self._captured.callback(cudart.cudaGraphExecDestroy, executable)
         return executable
 
     def _copy(self, target: int, source: int, size: int) -> None:
         direction = self._cudart.cudaMemcpyKind.cudaMemcpyDefault  # inferred from the addresses
-        _checked(self._cudart.cudaMemcpyAsync(target, source, size, direction, self._stream))
+        cuda_values(self._cudart.cudaMemcpyAsync(target, source, size, direction, self._stream))
 
     def close(self) -> None:
-        with self._lock:
+        with self._lock, using_gpu(self._gpu):
             self._context = self._engine = None
             self._resources.close()
-
-
-def _checked(result: tuple[Any, ...]) -> list[Any]:
-    """A CUDA call's values, after its status."""
-    status, *values = result
-    if status != 0:
-        raise FsodError(f"CUDA failed with {status.name}. Check the GPU and its free memory with nvidia-smi.")
-    return values

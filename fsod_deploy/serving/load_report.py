@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import staged
-from ..runtime import first_gpu, processor_name, usable_cores
+from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
 
 # Those of them that the process has loaded are recorded.
@@ -54,7 +54,7 @@ def machine() -> dict[str, Any]:
     for name in _LIBRARIES:
         with suppress(KeyError):
             versions[name] = str(sys.modules[name].__version__)
-    gpu = first_gpu()
+    gpu = find_gpu()
     return {
         "processor": processor_name(),
         "cores": usable_cores(),

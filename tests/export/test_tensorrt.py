@@ -18,10 +18,11 @@ from fsod_deploy.export.repository import steps, writer
 from fsod_deploy.runtime import plans
 from fsod_deploy.runtime import tensorrt_session as running
 from fsod_deploy.runtime.exported import open_task
-from fsod_deploy.runtime.hardware import first_gpu
+from fsod_deploy.runtime.hardware import find_gpu
 from fsod_deploy.runtime.plans import PlanTarget
 from fsod_deploy.runtime.repository import read_config
 from tests.export.toy import MAX_BATCH, export_toy, halves, writer_of
+from tests.runtime.test_tensorrt import HostCuda
 from tests.serving.support import free_server
 from tests.support import unavailable
 
@@ -93,7 +94,7 @@ def test_every_cuda_name_exists_in_the_real_bindings():
 
 def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(tmp_path, monkeypatch, rtx):
     target = PlanTarget(tensorrt=rtx.__version__, gpu="Test GPU", capability="9.0")
-    monkeypatch.setattr(writer, "require_tensorrt", lambda: target)
+    monkeypatch.setattr(writer, "require_tensorrt", lambda _: target)
     monkeypatch.setattr(steps, "build_plan", partial(build_plan, trt=rtx))
     record = export_toy(tmp_path, format="tensorrt")
 
@@ -117,6 +118,16 @@ def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(
     assert export_toy(tmp_path, "second", format="tensorrt").steps.trunk != record.steps.trunk
 
 
+def test_plans_are_built_on_the_gpu_that_is_named(tmp_path, monkeypatch):
+    cuda, current = HostCuda(), []
+    monkeypatch.setattr(plans, "import_cudart", lambda: cuda)
+    monkeypatch.setattr(writer, "require_tensorrt", lambda gpu: PlanTarget(tensorrt="10", gpu=str(gpu), capability="9"))
+    monkeypatch.setattr(building, "import_tensorrt", object)
+    monkeypatch.setattr(building, "_build", lambda *_: current.append(cuda.current))
+    record = export_toy(tmp_path, format="tensorrt", gpu=1)
+    assert (current, cuda.current, plans.built_for(tmp_path / record.steps.head).gpu) == ([1, 1], 0, "1")
+
+
 def test_a_graph_that_tensorrt_rejects_leaves_no_plan(tmp_path, rtx):
     writer_of("g (float[B,2] x) => (float[B,2] y) { y = Unheard(x) }")(tmp_path / "bad.onnx")
     with pytest.raises(FsodError, match=r"bad\.onnx.*Unheard"):
@@ -131,7 +142,7 @@ def test_without_tensorrt_the_export_stops_before_any_work(tmp_path, monkeypatch
         export_toy(tmp_path, format="tensorrt", write_trunk=None)
 
 
-@pytest.mark.skipif(first_gpu() is not None, reason="needs a machine without a GPU")
+@pytest.mark.skipif(find_gpu() is not None, reason="needs a machine without a GPU")
 def test_without_a_gpu_tensorrt_is_refused(monkeypatch, rtx):
     monkeypatch.setattr(building, "import_tensorrt", lambda: rtx)
     with pytest.raises(FsodError, match=r"needs an NVIDIA GPU.*--format onnx"):

@@ -110,7 +110,7 @@ def test_a_plan_for_another_machine_is_explained(tmp_path, monkeypatch, release,
     (tmp_path / "1/built_for.json").write_text(
         PlanTarget(tensorrt="10.16", gpu="H100", capability="9.0").model_dump_json()
     )
-    monkeypatch.setattr(plans, "first_gpu", lambda: Gpu("Card", capability))
+    monkeypatch.setattr(plans, "find_gpu", lambda _: Gpu("Card", capability))
     monkeypatch.setattr(plans, "import_tensorrt", lambda: type("trt", (), {"__version__": release}))
     if (release, capability) == ("10.16", "9.0"):
         assert check_plan(tmp_path) is None

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ from hypothesis import strategies as st
 from fsod_deploy.errors import FsodError
 from fsod_deploy.runtime import onnx_session
 from fsod_deploy.runtime.exported import open_task
-from fsod_deploy.runtime.hardware import Gpu, first_gpu, usable_cores
+from fsod_deploy.runtime.hardware import Gpu, find_gpu, usable_cores
 from fsod_deploy.runtime.repository import list_tasks
 from tests.export.toy import CLASSES, MAX_BATCH, export_toy, halves
 
-without_gpu = pytest.mark.skipif(first_gpu() is not None, reason="needs a machine without a GPU")
+without_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine without a GPU")
 COLOURS = st.tuples(*[st.integers(0, 255)] * 3)
 
 
@@ -95,13 +96,39 @@ def test_cuda_is_refused_without_a_gpu(repository):
 @without_gpu
 def test_a_gpu_that_onnxruntime_cannot_use_is_never_passed_over_silently(repository, monkeypatch):
     warnings = []
-    monkeypatch.setattr(onnx_session, "first_gpu", lambda: Gpu("Test GPU", "9.0"))
+    monkeypatch.setattr(onnx_session, "find_gpu", lambda *_: Gpu("Test GPU", "9.0"))
     monkeypatch.setattr(onnx_session.log, "warning", lambda text, *values: warnings.append(text % values))
     with pytest.raises(FsodError, match="--device cpu"):
         open_task(repository, "cuda")
     assert open_task(repository).device == "cpu"
     assert len(warnings) == 1
     assert "Running on the CPU" in warnings[0]
+
+
+def test_both_graphs_go_to_the_gpu_that_is_named(repository, monkeypatch):
+    asked = []
+
+    def load(path, providers):
+        asked.append(providers[0][1]["device_id"])
+        return Mock(get_providers=lambda: [providers[0][0]], get_inputs=list, get_outputs=lambda: [Mock()])
+
+    monkeypatch.setattr(onnx_session, "find_gpu", lambda number: Gpu("Test GPU", "9.0") if number < 2 else None)
+    monkeypatch.setattr(onnx_session.onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnx_session.onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(onnx_session, "_load", load)
+    trunk = open_task(repository, "cuda:1").trunk
+    binding = trunk._session.io_binding()
+    binding.get_outputs.return_value = [None]
+    with trunk.resident({}):
+        assert (asked, binding.bind_output.call_args.args[1:]) == (["1", "1"], ("cuda", 1))
+    with pytest.raises(FsodError, match="no CUDA device 2"):
+        open_task(repository, "cuda:2")
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "cuda:01", "cpu:0", "cuda:0,1", "", 0])
+def test_an_unknown_device_is_refused(repository, name):
+    with pytest.raises(FsodError, match="cpu, cuda or cuda:N"):
+        open_task(repository, name)
 
 
 @pytest.mark.gpu

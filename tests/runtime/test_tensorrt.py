@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fsod_deploy.errors import FsodError
-from fsod_deploy.runtime import tensorrt_session
+from fsod_deploy.runtime import plans, tensorrt_session
 from fsod_deploy.runtime.plans import PlanTarget
 from fsod_deploy.runtime.tensorrt_session import TensorRtSession
 
@@ -26,9 +26,18 @@ class HostCuda:
         self.graphs = []
         self.captured = None
         self.can_capture = True
-        self.launches = self.to_host = 0
+        self.launches = self.to_host = self.current = 0
+        self.used = set()  # the GPUs that were current for any work
+
+    def cudaGetDevice(self):
+        return Status.cudaSuccess, self.current
+
+    def cudaSetDevice(self, number):
+        self.current = number
+        return (Status.cudaSuccess,)
 
     def cudaMalloc(self, size):
+        self.used.add(self.current)
         if size + sum(map(len, self.memory.values())) > self.free_bytes:
             return Status.cudaErrorMemoryAllocation, 0
         block = np.zeros(size, np.uint8)
@@ -36,6 +45,7 @@ class HostCuda:
         return Status.cudaSuccess, block.ctypes.data
 
     def cudaFree(self, address):
+        self.used.add(self.current)
         del self.memory[address]
 
     def cudaMemcpyAsync(self, target, source, size, direction, stream):
@@ -54,6 +64,7 @@ class HostCuda:
     cudaStreamDestroy = cudaGraphDestroy = cudaStreamSynchronize
 
     def enqueue(self, kernel):
+        self.used.add(self.current)
         kernel() if self.captured is None else self.captured.append(kernel)
 
     def cudaStreamBeginCapture(self, stream, mode):
@@ -117,8 +128,9 @@ def cuda(monkeypatch, tmp_path):
     trt = SimpleNamespace(Runtime=lambda _: runtime, TensorIOMode=SimpleNamespace(INPUT="in"), nptype=np.dtype)
     monkeypatch.setattr(tensorrt_session, "import_tensorrt", lambda: trt)
     monkeypatch.setattr(tensorrt_session, "import_cudart", lambda: cuda)
+    monkeypatch.setattr(plans, "import_cudart", lambda: cuda)
     monkeypatch.setattr(tensorrt_session, "logger_of", lambda _: None)
-    monkeypatch.setattr(tensorrt_session, "this_target", lambda _: TARGET)
+    monkeypatch.setattr(tensorrt_session, "this_target", lambda *_: TARGET)
     (tmp_path / "model.plan").write_bytes(b"doubling")
     return cuda
 
@@ -168,3 +180,13 @@ def test_features_pass_from_plan_to_plan_without_the_host(cuda, tmp_path):
     with trunk.resident({"x": np.ones((2, 3), np.float32)}) as features:
         assert head.run({"x": features["y"]})["y"].tolist() == [[4] * 3] * 2
     assert cuda.to_host == 1
+
+
+def test_a_session_works_on_its_own_gpu_and_leaves_the_callers_current(cuda, tmp_path):
+    cuda.current = 2
+    session = TensorRtSession(tmp_path / "model.plan", "cuda:1")
+    session.run({"x": np.ones((2, 3), np.float32)})
+    with session.resident({"x": np.ones((3, 3), np.float32)}):
+        pass
+    session.close()
+    assert (cuda.used, cuda.current) == ({1}, 2)

@@ -12,8 +12,9 @@ import psutil
 import pytest
 
 from fsod_deploy.errors import FsodError
-from fsod_deploy.runtime.hardware import first_gpu
+from fsod_deploy.runtime.hardware import find_gpu
 from fsod_deploy.serving.client.detector import TritonDetector
+from fsod_deploy.serving.server import triton
 from fsod_deploy.serving.server.installation import TritonUnavailable
 from fsod_deploy.serving.server.triton import Server
 from tests.export.toy import encode, export_toy, halves, snapshot
@@ -131,10 +132,23 @@ def test_what_cannot_work_is_refused_before_the_start(one_task, tmp_path):
         port = taken.getsockname()[1]
         assert re.match(f"Port {port} is in use.*--grpc-port", refusal(grpc_port=port))
     assert "given twice" in refusal(http_port=port, metrics_port=port)
-    if not first_gpu():
+    if not find_gpu():
         assert "no CUDA device" in refusal(device="cuda")
     shutil.rmtree(next(one_task.glob("trunk-*")))
     assert re.match("The task toy lacks .*trunk-", refusal())
+
+
+@pytest.mark.parametrize(("visible", "expected"), [("", "1"), ("4,GPU-ab,2", "GPU-ab")])
+def test_triton_sees_only_the_gpu_that_is_named(one_task, monkeypatch, visible, expected):
+    def start(command, environment, *_):
+        raise FsodError(f"It sees {environment['CUDA_VISIBLE_DEVICES']}.")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(triton, "find_gpu", lambda number: number < 3)
+    monkeypatch.setattr(triton, "TritonProcess", start)
+    for device, message in (("cuda:1", f"It sees {expected}."), ("cuda:3", "no CUDA device 3")):
+        with pytest.raises(FsodError, match=message), free_server(one_task, device=device):
+            pass
 
 
 def test_without_triton_the_message_gives_the_install_command(one_task, monkeypatch):

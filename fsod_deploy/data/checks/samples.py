@@ -62,7 +62,7 @@ def _measure(path: Path) -> _Measured | ImageError:
 
 
 def _report(error: ImageError, entry: Entry, problems: Problems) -> None:
-    if isinstance(error.__context__, FileNotFoundError):
+    if error.missing:
         problems.error(
             "missing image",
             f"image {entry.path} is missing. Restore it, give its folder with --images, "

@@ -6,25 +6,38 @@ from typing import Any
 
 from ...errors import FsodError
 from ...files import cache_root, staged
-from ...runtime import PlanTarget, cuda_starts, first_gpu, import_cudart, import_tensorrt, logger_of, this_target
+from ...runtime import (
+    PlanTarget,
+    cuda_starts,
+    find_gpu,
+    import_cudart,
+    import_tensorrt,
+    logger_of,
+    this_target,
+    using_gpu,
+)
 
 
-def require_tensorrt() -> PlanTarget:
+def require_tensorrt(gpu: int | None = None) -> PlanTarget:
     """Fail now if plans cannot be built and run here. Returns what they will be built for."""
     trt = import_tensorrt()
-    target = this_target(trt)
+    target = this_target(trt, gpu)
     import_cudart()
-    with cuda_starts(trt):
+    with using_gpu(gpu), cuda_starts(trt):
         trt.Builder(logger_of(trt))
     return target
 
 
-def build_plan(onnx_path: Path, plan_path: Path, max_batch: int, trt: Any = None) -> None:
+def build_plan(onnx_path: Path, plan_path: Path, max_batch: int, trt: Any = None, gpu: int | None = None) -> None:
     """Compile a graph for batches from 1 to `max_batch`, tuned for 1. Every layer keeps the graph's own precision.
 
     `trt` is TensorRT's module, or another with its API.
     """
-    trt = trt or import_tensorrt()
+    with using_gpu(gpu):
+        _build(trt or import_tensorrt(), onnx_path, plan_path, max_batch, gpu)
+
+
+def _build(trt: Any, onnx_path: Path, plan_path: Path, max_batch: int, gpu: int | None) -> None:
     builder = trt.Builder(logger_of(trt))
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger_of(trt))
@@ -41,7 +54,7 @@ def build_plan(onnx_path: Path, plan_path: Path, max_batch: int, trt: Any = None
     config.add_optimization_profile(profile)
     config.clear_flag(trt.BuilderFlag.TF32)  # 10 bits of mantissa are too few to match the run
 
-    timings_path = _timings_path(trt)
+    timings_path = _timings_path(trt, gpu)
     timings = config.create_timing_cache(timings_path.read_bytes() if timings_path.is_file() else b"")
     if timings is None or not config.set_timing_cache(timings, False):  # a cache that TensorRT refuses is replaced
         timings = config.create_timing_cache(b"")
@@ -59,7 +72,7 @@ def build_plan(onnx_path: Path, plan_path: Path, max_batch: int, trt: Any = None
         scratch.write_bytes(timings.serialize())
 
 
-def _timings_path(trt: Any) -> Path:
+def _timings_path(trt: Any, gpu: int | None) -> Path:
     """Kernel timings speed up the next build. They hold for one TensorRT on one kind of GPU."""
-    key = hashlib.sha256(repr((trt.__name__, trt.__version__, first_gpu())).encode()).hexdigest()
+    key = hashlib.sha256(repr((trt.__name__, trt.__version__, find_gpu(gpu))).encode()).hexdigest()
     return cache_root() / "tensorrt" / f"{key[:16]}.timings"

@@ -47,7 +47,7 @@ def write_files(folder: Path, content: dict[str, bytes]) -> None:
 
 
 def write_graph_step(
-    folder: Path, role: str, write: Callable[[Path], None], max_batch: int, target: PlanTarget | None
+    folder: Path, role: str, write: Callable[[Path], None], max_batch: int, target: PlanTarget | None, gpu: int | None
 ) -> Signature:
     """Have `write` make the ONNX graph. With a `target`, also build its plan, which is then what Triton loads."""
     graph = graph_path(folder, "onnx")
@@ -56,7 +56,7 @@ def write_graph_step(
     signature = graph_signature(graph, role)
     if target:
         log.info("Building the %s for %s. This can take minutes.", role, target)
-        build_plan(graph, graph_path(folder, "tensorrt"), max_batch)
+        build_plan(graph, graph_path(folder, "tensorrt"), max_batch, gpu=gpu)
         graph.with_name(PLAN_TARGET_FILE).write_text(target.model_dump_json(indent=2), encoding="utf-8")
     config = graph_config(signature, max_batch, "tensorrt" if target else "onnx")
     (folder / CONFIG_FILE).write_text(format_config(config), encoding="utf-8")

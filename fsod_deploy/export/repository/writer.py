@@ -157,14 +157,16 @@ def stage_task(
     write_trunk: Callable[[Path], None],
     write_head: Callable[[Path], None],
     least_version: int = 1,
+    gpu: int | None = None,
 ) -> Iterator[StagedTask]:
     """Build a task without touching `repository`.
 
     `write_trunk` and `write_head` each write an ONNX graph to the path that they are given. `trunk_key` is a
     hash of all that decides the trunk's graph: if the repository has that trunk, `write_trunk` is not called.
+    Plans are built on the GPU of the number `gpu`.
     """
     check_destination(repository, name)
-    target = require_tensorrt() if format == "tensorrt" else None
+    target = require_tensorrt(gpu) if format == "tensorrt" else None
     built_for = (max_batch, target.model_dump() if target else None)
     with TemporaryDirectory(prefix="fsod-deploy-export-") as temporary:
         scratch = Path(temporary)
@@ -181,8 +183,8 @@ def stage_task(
                 if (other.trunk_key, other.format) == (trunk_key, format) and other.max_batch != max_batch:
                     log.warning("With --max-batch %d, this task would share %s's trunk.", other.max_batch, other.name)
                     break
-            signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, target)
-        signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, target)
+            signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, target, gpu)
+        signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, target, gpu)
 
         signatures["postprocess"] = postprocess_signature(signatures["head"], decoding)
         postprocess = python_step_files("postprocess", python_config(signatures["postprocess"], max_batch, decoding))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...data import ImageSource, check_length, read_image
+from ...data import ImageSource, check_length, path_of, read_image
 from ...errors import FsodError, ImageError
 from ...runtime import (
     ALL_TASKS,
@@ -30,8 +30,6 @@ from .remote import connect, served_task, served_tasks
 from .state import read_state
 from .transport import OUTPUTS, Refused, Transport, device_of
 
-# How the preprocess step reports a bad image.
-_BAD_IMAGE = re.compile(r"Image (\d+) of \d+: (.*)", re.DOTALL)
 # Larger images are compressed: a batch of them would pass the 64 MB that current servers accept over HTTP.
 _MOST_PLAIN_PIXELS = 2_100_000
 
@@ -122,20 +120,22 @@ def _infer(
 ) -> Arrays:
     encoded = [_encoded(image) for image in images]
     for image, content in zip(images, encoded, strict=True):
-        check_length(len(content), _name(image))
+        check_length(len(content), path_of(image))
     parameters = {} if threshold is None else {"threshold": repr(threshold)}
     try:
         return transport.infer(model, np.array(encoded, object)[:, None], parameters, outputs)
     except Refused as error:
-        if bad := _BAD_IMAGE.search(str(error)):
-            raise ImageError(bad[2].replace("The image", _name(images[int(bad[1]) - 1]), 1)) from None
-        if NMS_NOT_CONVERGED in str(error):
-            raise ImageError(NMS_NOT_CONVERGED) from None
-        raise FsodError(f"{url} refused the request: {error}") from None
+        raise _from_wire(error.problem, url, images) from None
 
 
-def _name(image: ImageSource) -> str:
-    return os.fspath(image) if isinstance(image, str | os.PathLike) else "The image"
+def _from_wire(reply: str, url: str, images: Sequence[ImageSource]) -> FsodError:
+    """Triton carries a step's error as text alone. The steps in stored repositories fix these words."""
+    if bad := re.search(r"Image (\d+) of \d+: (.*)", reply, re.DOTALL):
+        path = path_of(images[int(bad[1]) - 1])
+        return ImageError(bad[2].replace("The image", path or "The image", 1), path=path)
+    if NMS_NOT_CONVERGED in reply:
+        return ImageError(NMS_NOT_CONVERGED)
+    return FsodError(f"{url} refused the request: {reply}")
 
 
 def _encoded(image: ImageSource) -> bytes:

@@ -56,16 +56,18 @@ def find_triton() -> Installation:
     if binary := shutil.which("tritonserver"):
         return Installation(Path(binary), embedded=False)
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or sys.version_info >= (3, 13):
-        raise TritonUnavailable(f"The embedded Triton needs Linux on x86-64, and Python 3.11 or 3.12. {_CONTAINER}")
+        raise TritonUnavailable("The embedded Triton needs Linux on x86-64, and Python 3.11 or 3.12.", fix=_CONTAINER)
     library, version = platform.libc_ver()
     if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
-        raise TritonUnavailable(f"The embedded Triton needs glibc 2.35 or later. {_CONTAINER}")
+        raise TritonUnavailable("The embedded Triton needs glibc 2.35 or later.", fix=_CONTAINER)
     package = find_spec("pytriton")
     home = Path(package.origin).with_name("tritonserver") if package and package.origin else None
     if home is None or not _stub(home).is_file():
-        raise TritonUnavailable(f"Triton is not installed. Install it with: {_INSTALL}")
+        raise TritonUnavailable("Triton is not installed.", fix=f"Install it with: {_INSTALL}")
     if not np.__version__.startswith("1."):
-        raise TritonUnavailable(f"The embedded Triton needs numpy 1, and this is {np.__version__}. Run: {_INSTALL}")
+        raise TritonUnavailable(
+            f"The embedded Triton needs numpy 1, and this is {np.__version__}.", fix=f"Run: {_INSTALL}"
+        )
     _libpython()
     return Installation(home / "bin" / "tritonserver", embedded=True)
 
@@ -85,6 +87,6 @@ def _libpython() -> Path:
         if (folder / name).is_file():
             return folder / name
     raise TritonUnavailable(
-        f"The embedded Triton needs {name}, which this Python lacks. Install your system's libpython package, "
-        "or use a Python built with --enable-shared."
+        f"The embedded Triton needs {name}, which this Python lacks.",
+        fix="Install your system's libpython package, or use a Python built with --enable-shared.",
     )

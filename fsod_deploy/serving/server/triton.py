@@ -10,7 +10,17 @@ from typing import NoReturn, Self
 
 from ...errors import FsodError
 from ...progress import log
-from ...runtime import STEP_NAME, TaskRecord, check_plan, first_gpu, has_config, require_tasks
+from ...runtime import (
+    STEP_NAME,
+    Device,
+    TaskRecord,
+    check_plan,
+    find_gpu,
+    has_config,
+    no_gpu,
+    parse_device,
+    require_tasks,
+)
 from ..client.connection import Connection
 from ..client.http import HttpTransport
 from ..client.transport import device_of
@@ -62,7 +72,7 @@ class Server:
         self._repository = Path(repository)
         self._host = host
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
-        self._device = device
+        self._device = parse_device(device)
         self._live = live
         self._max_queue = max_queue
         self._grace = grace
@@ -81,7 +91,7 @@ class Server:
         address, ports = free_ports(self._host, self._ports)
         installation = find_triton()
         device = _choose_device(self._device, installation)
-        check = partial(_check_servable, self._repository, installation, device)
+        check = partial(_check_servable, self._repository, installation, device, self._device.gpu)
         for task in tasks:
             check(task)
         _warn_of_strangers(self._repository, tasks)
@@ -103,6 +113,8 @@ class Server:
             command += [f"--model-repository={staging.folder}", *self._options(secret, shared_memory)]
             for service, port in ports.items():
                 command += [f"--{service}-address={address}", f"--{service}-port={port}"]
+            if self._device.gpu is not None:  # Triton sees only that one, as its GPU 0
+                environment["CUDA_VISIBLE_DEVICES"] = _visible_as(self._device.gpu)
             if device == "cpu":
                 environment["CUDA_VISIBLE_DEVICES"] = ""
             elif not installation.embedded:
@@ -170,17 +182,23 @@ class Server:
                 self._follower.join()
 
 
-def _choose_device(asked: str | None, installation: Installation) -> str | None:
-    """None leaves the choice to Triton, which then uses every GPU."""
-    if asked not in (None, "cpu", "cuda"):
-        raise FsodError(f"There is no device {asked!r}. Choose cpu or cuda.")
-    device = asked or ("cuda" if first_gpu() else "cpu")
-    if device == "cuda" and not first_gpu():
-        raise FsodError("There is no CUDA device here. Check the driver with nvidia-smi, or pass --device cpu.")
-    return device if installation.embedded or device == "cpu" else None
+def _choose_device(asked: Device, installation: Installation) -> str | None:
+    """None leaves the choice to Triton, which then uses every GPU that it sees."""
+    kind = asked.kind or ("cuda" if find_gpu() else "cpu")
+    if kind == "cuda" and not find_gpu(asked.gpu):
+        raise FsodError(f"{no_gpu(asked.gpu)} Or pass --device cpu.")
+    return kind if installation.embedded or kind == "cpu" else None
 
 
-def _check_servable(repository: Path, installation: Installation, device: str | None, task: TaskRecord) -> None:
+def _visible_as(gpu: int) -> str:
+    """What CUDA_VISIBLE_DEVICES calls this process's GPU of that number."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[gpu].strip() if visible else str(gpu)
+
+
+def _check_servable(
+    repository: Path, installation: Installation, device: str | None, gpu: int | None, task: TaskRecord
+) -> None:
     if task.format != "tensorrt":
         return
     if installation.embedded or device == "cpu":
@@ -189,7 +207,7 @@ def _check_servable(repository: Path, installation: Installation, device: str | 
             "project's Dockerfile, or go back to its graphs: fsod-deploy rebuild REPO --format onnx"
         )
     for step in (task.steps.trunk, task.steps.head):
-        check_plan(repository / step)
+        check_plan(repository / step, gpu)
 
 
 def _warn_of_strangers(repository: Path, tasks: list[TaskRecord]) -> None:
