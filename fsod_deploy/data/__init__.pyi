@@ -1,8 +1,4 @@
-from .checks.copies import count_seen as count_seen
-from .checks.copies import shared_images as shared_images
-from .checks.copies import without_trained as without_trained
 from .dataset import Dataset as Dataset
-from .dataset import Sample as Sample
 from .files.documents import YAML_NULLS as YAML_NULLS
 from .files.documents import first_fault as first_fault
 from .files.documents import load_json as load_json
@@ -25,7 +21,11 @@ from .loading import read_checked as read_checked
 from .loading import read_dataset as read_dataset
 from .loading import read_further as read_further
 from .loading import read_subset as read_subset
+from .overlap import count_seen as count_seen
+from .overlap import shared_images as shared_images
+from .overlap import without_trained as without_trained
 from .problems import listed as listed
+from .sample import Sample as Sample
 from .splits import Labels as Labels
 from .splits import class_indices as class_indices
 from .splits import draw_split as draw_split

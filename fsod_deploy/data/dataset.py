@@ -4,77 +4,90 @@ A *class* is a position in `Dataset.categories`, from 0 to C - 1. A *category id
 """
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+
+from ..display import html_table
+from .checks.copies import merge_copies
+from .checks.samples import check_entries
+from .memory import read_records
+from .problems import IN_MEMORY, Problems
+from .records import Category, Content
+from .sample import Sample
 
 
-@dataclass(frozen=True)
-class Category:
-    id: int
-    name: str
-    # Counts in the full dataset, where they are known: a split records them.
-    image_count: int | None = None
-    box_count: int | None = None
-    # LVIS's cohort: "f", "c" or "r".
-    frequency: str | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """One image and its G boxes.
-
-    A class with boxes here is fully labelled unless it is in `partial`. A class in `absent` is declared
-    not to be in the image. `Dataset.federated` says what the other classes mean.
-
-    `partial` holds in every dataset, and also for a class without boxes: a reader that has to leave a broken
-    box out puts its class there, so that the object is never taken for background.
-    """
-
-    id: int | str
-    path: Path
-    width: int  # of the upright image
-    height: int
-    boxes: NDArray[np.float64]  # [G, 4] x1, y1, x2, y2 in pixels of the upright image
-    classes: NDArray[np.int64]  # [G]
-    crowd: NDArray[np.bool_]  # [G] regions that are neither trained on nor counted as misses
-    areas: NDArray[np.float64]  # [G] what COCO's size ranges go by
-    absent: frozenset[int] = frozenset()
-    partial: frozenset[int] = frozenset()
-    digest: bytes | None = None  # of its pixels, unless it is blank or missing
-
-    def with_rows(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
-        """The same image with only these boxes."""
-        return replace(
-            self, boxes=self.boxes[rows], classes=self.classes[rows], crowd=self.crowd[rows], areas=self.areas[rows]
-        )
-
-    @property
-    def sort_key(self) -> tuple[bool, int | str]:
-        """Orders images by id, numbers before text."""
-        return isinstance(self.id, str), self.id
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
+    """Checked labels, from `load_dataset`, `split` or `Dataset.from_records`. It can stand wherever DATA can."""
+
     source: Path
     format: str
     categories: tuple[Category, ...]  # in order of id
     samples: tuple[Sample, ...]
     # True if the file says that nothing is known of a class that is neither boxed nor declared absent.
     federated: bool = False
-    warnings: tuple[str, ...] = field(default=())
+    warnings: tuple[str, ...] = ()
     merged_ids: frozenset[str] = frozenset()  # of the file's images that were copies of others
     # The file's categories that were renamed, merged or dropped, with their names now.
     former: tuple[tuple[Category, str | None], ...] = ()
+    protocol: Literal["coco", "lvis"] = "coco"  # how its format is scored
+
+    @staticmethod
+    def from_records(
+        records: Iterable[Mapping[str, Any]], classes: Sequence[str] | None = None, *, federated: bool = False
+    ) -> "Dataset":
+        """Make a dataset of labels in memory. They are checked as a file's are.
+
+        Args:
+            records: A dict per image: `image`, its file; `boxes`, [G, 4] as x1, y1, x2, y2 in pixels of the upright
+                image; and `labels`, G class names or positions in `classes`. It may also have `crowd`, G flags;
+                `absent`, the classes known not to be there; `partial`, those with objects that have no box; and `id`.
+                Arrays and tensors may stand for lists.
+            classes: The class names, in order. By default, those that the records name, sorted.
+            federated: Whether nothing is known of a class that is neither boxed nor `absent` in an image.
+        """
+        problems = Problems(IN_MEMORY)
+        dataset = check_content(read_records(records, classes, federated, problems), problems)
+        return replace(dataset, warnings=problems.settle())
+
+    def to_records(self) -> list[dict[str, Any]]:
+        """A copy of the labels, as `from_records` takes them."""
+        names = self.names
+        return [
+            {
+                "id": sample.id,
+                "image": sample.path,
+                "boxes": sample.boxes.copy(),
+                "labels": [names[index] for index in sample.classes],
+                "crowd": sample.crowd.copy(),
+                "absent": [names[index] for index in sorted(sample.absent)],
+                "partial": [names[index] for index in sorted(sample.partial)],
+            }
+            for sample in self.samples
+        ]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __bool__(self) -> bool:
+        return True  # a dataset without images is not a missing one
+
+    def __repr__(self) -> str:
+        counts = f"{len(self):,} images, {sum(self.box_counts()):,} boxes, {len(self.categories):,} classes"
+        return f"Dataset({self.source}: {counts}{', federated' * self.federated})"
+
+    def _repr_html_(self) -> str:
+        return html_table(repr(self), ("Class", "Boxes"), zip(self.names, self.box_counts(), strict=True))
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(category.name for category in self.categories)
+
+    classes = names  # the public name, as a run and a detector have it
 
     def name_now(self, name: str) -> str:
         """What a detector's class is called here."""
@@ -96,14 +109,18 @@ class Dataset:
         return digest.hexdigest()
 
 
-def joined(pieces: Sequence[Sample]) -> Sample:
-    """One image with all that these say of it."""
-    return replace(
-        pieces[0],
-        boxes=np.concatenate([piece.boxes for piece in pieces]),
-        classes=np.concatenate([piece.classes for piece in pieces]),
-        crowd=np.concatenate([piece.crowd for piece in pieces]),
-        areas=np.concatenate([piece.areas for piece in pieces]),
-        absent=frozenset[int]().union(*(piece.absent for piece in pieces)),
-        partial=frozenset[int]().union(*(piece.partial for piece in pieces)),
+def check_content(content: Content, problems: Problems, *, need_images: bool = True) -> Dataset:
+    """The one way from raw records to a dataset. That is only fit for counting if `problems` then has errors."""
+    samples = check_entries(content, problems, need_images=need_images)
+    if not problems.errors and not (samples and content.categories):
+        problems.error("nothing", "it has no labelled image. Label some, and export again.")
+    samples, merged_ids = merge_copies(samples, [category.name for category in content.categories], problems)
+    return Dataset(
+        problems.source,
+        content.format,
+        content.categories,
+        samples,
+        content.federated,
+        merged_ids=merged_ids,
+        protocol=content.protocol,
     )

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import FsodError
-from .checks.copies import shared_images
 from .formats.discovery import find_subsets
 from .label_mapping import LabelMapping
 from .loading import read_subset
+from .overlap import shared_images
 from .problems import listed
 
 

@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from ..errors import FsodError
-from .dataset import Category, Dataset, Sample
+from .dataset import Dataset
 from .files.image_paths import folded
-from .formats.records import clean_name
+from .records import Category, clean_name
+from .sample import Sample
 from .splits import class_indices, keep_classes
 
 
@@ -44,7 +45,10 @@ class LabelMapping:
         """Names that this dataset lacks are passed over."""
         dropped = set(map(clean_name, self.drop))
         now = [(one, None if one.name in dropped else self.new_name(one.name)) for one in dataset.categories]
-        dataset = replace(dataset, former=tuple((one, name) for one, name in now if name != one.name))
+        earlier = [
+            (one, None if name is None or name in dropped else self.new_name(name)) for one, name in dataset.former
+        ]
+        dataset = replace(dataset, former=(*earlier, *((one, name) for one, name in now if name != one.name)))
         if dropped.intersection(dataset.names):
             if dropped.issuperset(dataset.names):
                 raise FsodError(f"--drop leaves no class of {dataset.source}. Keep at least one.")
@@ -56,7 +60,7 @@ class LabelMapping:
     def _completed(self, dataset: Dataset) -> Dataset:
         """What is fully labelled is absent wherever it has no box."""
         complete = set(map(clean_name, self.complete_classes))
-        always = {index for index, name in enumerate(list(map(self.new_name, dataset.names))) if name in complete}
+        always = {index for index, name in enumerate(map(self.new_name, dataset.names)) if name in complete}
         samples = []
         for sample in dataset.samples:
             whole = any(_matches(sample, pattern) for pattern in self.complete_images)

@@ -1,4 +1,4 @@
-"""From DATA to one checked dataset. To add a format, write its module and have `_discovery` recognise it."""
+"""From DATA to one checked dataset."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,11 +6,10 @@ from pathlib import Path
 
 from ..errors import FsodError
 from ..progress import log
-from .checks.copies import merge_copies
-from .checks.samples import check_entries
-from .dataset import Dataset
+from .dataset import Dataset, check_content
+from .files.roles import Role
 from .formats.discovery import find_subsets
-from .formats.records import Role, Subset
+from .formats.interface import Subset
 from .problems import Problems, listed
 
 _PURPOSES = {"train": "to train on", "val": "to validate on", "test": "to score on"}
@@ -37,12 +36,7 @@ def read_further(path: Path, images: Path | None, role: Role) -> Dataset:
 
 def read_checked(subset: Subset, images: Path | None, *, need_images: bool = True) -> Dataset:
     dataset, problems = read_subset(subset, images, need_images=need_images)
-    if problems.errors:
-        raise FsodError("\n".join(problems.summary(problems.errors)))
-    warnings = tuple(problems.summary(problems.warnings))
-    for warning in warnings:
-        log.warning("%s", warning)
-    return replace(dataset, warnings=warnings)
+    return replace(dataset, warnings=problems.settle())
 
 
 def read_subset(subset: Subset, images: Path | None, *, need_images: bool = True) -> tuple[Dataset, Problems]:
@@ -50,12 +44,7 @@ def read_subset(subset: Subset, images: Path | None, *, need_images: bool = True
     if images is not None and not images.is_dir():
         raise FsodError(f"--images {images} is not a folder. Give the folder that holds the images.")
     problems = Problems(subset.path)
-    content = subset.read(images, problems)
-    samples = check_entries(content, problems, need_images=need_images)
-    if not problems.errors and not (samples and content.categories):
-        problems.error("nothing", "it has no labelled image. Label some, and export again.")
-    dataset = Dataset(subset.path, content.format, content.categories, samples, content.federated)
-    return merge_copies(dataset, problems), problems
+    return check_content(subset.read(images, problems), problems, need_images=need_images), problems
 
 
 def choose_subset(path: Path, subsets: Sequence[Subset], role: Role | None, shots: int | None = None) -> Subset:

@@ -4,6 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..errors import FsodError
+from ..progress import log
+
+IN_MEMORY = Path("<records>")  # the source of labels that no file holds
 _SHOWN = 3
 
 
@@ -29,13 +33,23 @@ class Problems:
         """The same collection, for messages about one of several files."""
         return Problems(file, self.errors, self.warnings)
 
-    def summary(self, by_kind: dict[str, list[str]]) -> list[str]:
+    def settle(self) -> tuple[str, ...]:
+        """Raise the errors, or else log and return the warnings."""
+        if self.errors:
+            raise FsodError("\n".join(self._summary(self.errors)))
+        warnings = tuple(self._summary(self.warnings))
+        for warning in warnings:
+            log.warning("%s", warning)
+        return warnings
+
+    def _summary(self, by_kind: dict[str, list[str]]) -> list[str]:
         """The first few messages of each kind, and a count of the rest."""
         lines = []
         for messages in by_kind.values():
             lines += messages[:_SHOWN]
             if rest := len(messages[_SHOWN:]):
-                lines.append(f"... and {rest:,} more like this. `fsod-deploy inspect {self.source}` lists them all.")
+                hint = "" if self.source == IN_MEMORY else f" `fsod-deploy inspect {self.source}` lists them all."
+                lines.append(f"... and {rest:,} more like this.{hint}")
         return lines
 
 

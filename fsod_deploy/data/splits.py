@@ -12,8 +12,10 @@ import numpy as np
 
 from ..errors import FsodError
 from ..progress import log
-from .dataset import Category, Dataset, Sample, joined
+from .dataset import Dataset
 from .problems import listed
+from .records import Category
+from .sample import Sample, joined
 
 Labels = Literal["federated", "true-negatives", "exhaustive"]
 

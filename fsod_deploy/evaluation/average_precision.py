@@ -49,8 +49,7 @@ def score(
             "Give one set per image, in order."
         )
     if protocol == "auto":
-        is_lvis = dataset.format == "lvis" or any(category.frequency for category in dataset.categories)
-        protocol = "lvis" if is_lvis else "coco"
+        protocol = "lvis" if any(category.frequency for category in dataset.categories) else dataset.protocol
 
     limit = _LVIS_LIMIT if protocol == "lvis" else _COCO_LIMIT
     cases = _cases(dataset, detections, _LVIS_LIMIT if protocol == "lvis" else None)

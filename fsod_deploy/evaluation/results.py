@@ -34,8 +34,8 @@ def read_results(path: Path, dataset: Dataset, *, allow_other_images: bool = Fal
     results = _load(path)
     names = dataset.names
     class_of = {category.id: index for index, category in enumerate(dataset.categories)}
-    class_of |= {old.id: names.index(name) for old, name in dataset.former if name}
-    dropped = {old.id for old, name in dataset.former if not name}
+    class_of |= {old.id: names.index(name) for old, name in dataset.former if name and name in names}
+    dropped = {old.id for old, name in dataset.former if name not in names}
     if unknown := sorted({result.category_id for result in results} - class_of.keys() - dropped):
         raise FsodError(
             f"{path} has the category ids {listed(unknown)}, which {dataset.source} does not have "

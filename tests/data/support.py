@@ -9,7 +9,9 @@ import numpy as np
 from hypothesis import strategies as st
 from PIL import Image
 
-from fsod_deploy.data.dataset import Category, Dataset, Sample
+from fsod_deploy.data.dataset import Dataset
+from fsod_deploy.data.records import Category
+from fsod_deploy.data.sample import Sample
 from fsod_deploy.runtime.detections import Detections
 
 

@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 
 from ...errors import ImageError
 from ...progress import track
-from ..dataset import Sample
-from ..formats.coco import CONVENTION as COCO_CONVENTION
-from ..formats.records import Content, Entry
 from ..images import Size, exif_orientation, read_image
 from ..problems import Problems
+from ..records import Content, Entry, Label
+from ..sample import Sample
 
 _SLACK = 1.5  # pixels: rounding, and tools that count from 1, overshoot an edge by this much
 _MANY_IMAGES = 2000
@@ -85,15 +84,11 @@ def _sample(entry: Entry, size: Size | None, problems: Problems) -> Sample:
     limits = np.array([size.width, size.height] * 2) if size else np.inf
     inside = boxes.clip(0, limits)
     usable = np.isfinite(boxes).all(axis=1) & (inside[:, 2:] > inside[:, :2]).all(axis=1)
-    where = entry.path.name + (f" ({_text(size)})" if size else "")
+    where = _where(entry, size)
     for row in np.flatnonzero(~usable):
-        x1, y1, x2, y2 = labels[row].box
-        fault = "is not four finite numbers"
-        if np.isfinite(labels[row].box).all():
-            fault = "lies outside the image" if x2 > x1 and y2 > y1 else "has no width or height"
         problems.warn(
             "broken box",
-            f"{labels[row].name} in {where} {fault}. It is left out, and its class counts as not fully "
+            f"{_fault(labels[row], where)}. It is left out, and its class counts as not fully "
             "labelled in that image. Fix or delete the box.",
         )
     for row in np.flatnonzero(usable & (np.abs(boxes - inside) > _SLACK).any(axis=1)):
@@ -113,6 +108,17 @@ def _sample(entry: Entry, size: Size | None, problems: Problems) -> Sample:
     height, width = size or (0, 0)
     absent = entry.absent - contradicted - partial
     return Sample(entry.id, entry.path, width, height, boxes, classes[usable], crowd[usable], areas, absent, partial)
+
+
+def _where(entry: Entry, size: Size | None) -> str:
+    return entry.path.name + (f" ({_text(size)})" if size else "")
+
+
+def _fault(label: Label, where: str) -> str:
+    """Why a box is not usable."""
+    x1, y1, x2, y2 = label.box
+    fault = "lies outside the image" if x2 > x1 and y2 > y1 else "has no width or height"
+    return f"{label.name} in {where} {fault if np.isfinite(label.box).all() else 'is not four finite numbers'}"
 
 
 def _reframe(
@@ -171,15 +177,12 @@ def _check_units(content: Content, samples: Sequence[Sample], problems: Problems
     finite = boxes[np.isfinite(boxes).all(axis=1)]
     doubtful = sum(len(problems.warnings.get(kind, ())) for kind in ("broken box", "clipped box"))
     if len(boxes) and not any(len(sample.boxes) for sample in samples):
-        first = problems.warnings["broken box"][0].removeprefix(f"{problems.source}: ").partition(" It is left")[0]
-        problems.error("units", f"none of its boxes is usable: {first} Write each as {content.convention}.")
+        entry, sample = next(pair for pair in zip(content.entries, samples, strict=True) if pair[0].labels)
+        first = _fault(entry.labels[0], _where(entry, Size(sample.height, sample.width) if sample.width else None))
+        problems.error("units", f"none of its boxes is usable: {first}. Write each as {content.convention}.")
     elif len(finite) and finite.max() <= 2 and (finite % 1).any():
         problems.error("units", f"its boxes look like fractions of the image. Write {content.convention}.")
-    elif (
-        content.convention == COCO_CONVENTION
-        and doubtful >= max(5, len(boxes) / 5)
-        and (finite[:, 2:] > 2 * finite[:, :2]).all()
-    ):
+    elif content.xywh and doubtful >= max(5, len(boxes) / 5) and (finite[:, 2:] > 2 * finite[:, :2]).all():
         problems.error(
             "units",
             f"its boxes look like [x1, y1, x2, y2], and {doubtful:,} of them leave their images. "

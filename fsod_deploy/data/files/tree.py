@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 
 from ...errors import FsodError
-from ..formats.records import Role, role_of
 from ..images import SUFFIXES
 from ..problems import Problems, listed
 from .image_paths import folded, is_upload, upload_key
+from .roles import Role, role_of
 
 MAX_DEPTH = 5
 MAX_FILES = 2_000_000
@@ -79,6 +79,13 @@ class Tree:
                     raise FsodError(f"{label_file} may belong to {best} or to {others[0]}. Rename or remove one.")
                 return best
         return None
+
+    def with_neighbours(self) -> "Tree":
+        """A folder that holds only annotations has its images in a folder beside it."""
+        if self.root.absolute().name.lower() not in ("annotations", "labels"):
+            return self
+        beside = [folder for name in ("JPEGImages", "images") if (folder := self.root / ".." / name).is_dir()]
+        return Tree(self.root, self.files + tuple(file for folder in beside for file in read_tree(folder).files))
 
     def images_beside(self, images: Iterable[Path]) -> list[Path]:
         """The other images in the folders of these."""

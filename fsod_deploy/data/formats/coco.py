@@ -1,4 +1,4 @@
-"""The reader of COCO JSON, with LVIS's federated fields."""
+"""COCO JSON, with LVIS's federated fields."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,15 +17,14 @@ from pydantic import (
 )
 
 from ...errors import FsodError, check_format_version
-from ..dataset import Category
 from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import Size
 from ..problems import Problems, listed
-from .records import NO_BOX, Box, Content, Entry, Label, check_class_count, clean_name, turned_about_centre
+from ..records import NO_BOX, Box, Category, Content, Entry, Label, check_class_count, clean_name, turned_about_centre
+from .coco_writer import FORMAT_VERSION, MARKER, write_coco
+from .interface import Claim, File, Format
 
-FORMAT_VERSION = 1
-MARKER = "fsod_deploy"  # the key in "info" under which a split describes itself
 CONVENTION = "[x, y, width, height] in pixels"
 
 _Name = Annotated[str, Field(min_length=1), AfterValidator(clean_name)]
@@ -84,15 +83,18 @@ class _Marker(_Record):
 R = TypeVar("R", bound=_Record)
 
 
-def is_coco(document: Any) -> bool:
-    return isinstance(document, dict) and isinstance(document.get("images"), list)
+def _recognise(file: File) -> Claim:
+    if not (isinstance(file.json, dict) and isinstance(file.json.get("images"), list)):
+        return Claim.NONE
+    return Claim.DERIVED if _is_split(file.json) else Claim.SURE
 
 
-def is_split(document: Any) -> bool:
+def _is_split(document: Any) -> bool:
     return isinstance(document.get("info"), dict) and MARKER in document["info"]
 
 
-def read(file: Path, document: Any, images: Path | None, problems: Problems) -> Content:
+def read(source: File, images: Path | None, problems: Problems) -> Content:
+    file, document = source.path, source.json
     _check_lists(document, file)
     marker = _marker(document, file)
     labels = list(_records(_Annotation, document, "annotations", problems))
@@ -139,8 +141,9 @@ def read(file: Path, document: Any, images: Path | None, problems: Problems) -> 
             entry.labels.append(turned_about_centre(written, label.rotation, problems))
 
     flagged = any(p.neg_category_ids is not None or p.not_exhaustive_category_ids is not None for p in listed_images)
-    format = "lvis" if flagged and marker is None else "coco"
-    return Content(format, categories, list(entries.values()), CONVENTION, marker.federated if marker else flagged)
+    format: Literal["coco", "lvis"] = "lvis" if flagged and marker is None else "coco"
+    federated = marker.federated if marker else flagged
+    return Content(format, categories, list(entries.values()), CONVENTION, federated, xywh=True, protocol=format)
 
 
 def _check_lists(document: Any, file: Path) -> None:
@@ -153,7 +156,7 @@ def _check_lists(document: Any, file: Path) -> None:
 
 
 def _marker(document: dict[str, Any], file: Path) -> _Marker | None:
-    if not is_split(document):
+    if not _is_split(document):
         return None
     marker = document["info"][MARKER]
     check_format_version(marker.get("format_version") if isinstance(marker, dict) else None, FORMAT_VERSION, file)
@@ -229,3 +232,6 @@ def _corners(bbox: Any) -> Box:
     except ValidationError:
         return NO_BOX
     return x, y, x + width, y + height
+
+
+FORMAT = Format("coco", "COCO, LVIS", (".json",), '"images" list', _recognise, read, write=write_coco)

@@ -7,9 +7,11 @@ from typing import Any
 
 from ...errors import FsodError
 from ...files import write_text
-from ..dataset import Category, Dataset
-from .coco import FORMAT_VERSION, MARKER
+from ..dataset import Dataset
+from ..records import Category
 
+FORMAT_VERSION = 1
+MARKER = "fsod_deploy"  # the key in "info" under which a split describes itself
 _DECIMALS = 6  # hides the rounding error of x + width - x
 
 

@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FsodError
-from ..dataset import Category
+from ..files.roles import role_of
 from ..images import Size
 from ..problems import Problems
-from .records import NO_BOX, Box, Content, Entry, Label, Subset, check_class_count, clean_name, role_of
+from ..records import NO_BOX, Box, Category, Content, Entry, Label, check_class_count, clean_name
+from .interface import Format, Subset
 
 _SCRIPT = "FSOD_DEPLOY_REGISTER"
 
 
-def subsets(name: Path) -> list[Subset]:
-    """The dataset of that name, if there is one."""
-    if not find_spec("detectron2"):
+def _locate(name: Path) -> list[Subset]:
+    """The dataset of that name, if there is one, and no such file."""
+    if name.exists() or not find_spec("detectron2"):
         return []
     from detectron2.data import DatasetCatalog
 
@@ -87,3 +88,6 @@ def _corners(annotation: Mapping[str, Any]) -> Box:
     except AssertionError:  # a relative mode, or the wrong count of numbers
         return NO_BOX
     return x1, y1, x2, y2
+
+
+FORMAT = Format("detectron2", "detectron2's catalogue", locate=_locate)

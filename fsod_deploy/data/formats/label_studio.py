@@ -13,7 +13,8 @@ from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
-from .records import NO_BOX, Box, ClassNames, Content, Entry, Label, around
+from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around
+from .interface import Claim, File, Format, sure_if
 
 _CONVENTION = "x, y, width and height in percent"
 
@@ -35,27 +36,27 @@ class _Region(BaseModel):
     points: list[tuple[float, float]] | None = None
 
 
-def is_label_studio(document: Any) -> bool:
+def _recognise(file: File) -> Claim:
     def is_task(task: Any) -> bool:
         return isinstance(task, dict) and (
             "annotation_id" in task or ("data" in task and bool(task.keys() & {"annotations", "completions"}))
         )
 
-    return isinstance(document, list) and any(map(is_task, document))
+    return sure_if(isinstance(file.json, list) and any(map(is_task, file.json)))
 
 
-def read(file: Path, document: Sequence[Any], images: Path | None, problems: Problems) -> Content:
+def _read(file: File, images: Path | None, problems: Problems) -> Content:
     classes, entries, addresses = ClassNames(), [], []
-    for identity, address, results in _tasks(document, problems):
-        entry = Entry(identity, file, None)
+    for identity, address, results in _tasks(file.json, problems):
+        entry = Entry(identity, file.path, None)
         for number, fields in enumerate(results, 1):
             _add(fields, f"region {number} of task {identity}", entry, classes, problems)
         entries.append(entry)
         addresses.append(address)
     names = [_file_name(address) for address in addresses]
-    for entry, path in zip(entries, find_images(usual_folders(file, images), [names]), strict=True):
+    for entry, path in zip(entries, find_images(usual_folders(file.path, images), [names]), strict=True):
         entry.path = path
-    return classes.content("label-studio", entries, _CONVENTION, file)
+    return classes.content("label-studio", entries, _CONVENTION, file.path)
 
 
 def _tasks(tasks: Sequence[Any], problems: Problems) -> Iterator[tuple[int | str, str, list[dict[str, Any]]]]:
@@ -157,3 +158,6 @@ def _box(region: _Region, size: Size) -> Box:
     corners = [(right, below) for right in (0, region.width * wide) for below in (0, region.height * high)]
     # It turns clockwise about its first corner.
     return around((x + right * cosine - below * sine, y + right * sine + below * cosine) for right, below in corners)
+
+
+FORMAT = Format("label-studio", "Label Studio's JSON", (".json",), "tasks", _recognise, _read)

@@ -17,7 +17,8 @@ from ..files.documents import first_fault, load_json
 from ..files.tree import Tree, note_unlabelled, read_tree
 from ..images import SUFFIXES, Size
 from ..problems import Problems
-from .records import NO_BOX, Box, ClassNames, Content, Entry, Label, Subset, around
+from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around
+from .interface import Claim, File, Format, Found, Subset, sure_if
 
 _CONVENTION = "points in pixels"
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -40,12 +41,13 @@ class _File(BaseModel):
     width: int | None = Field(None, alias="imageWidth", ge=0)
 
 
-def is_labelme(document: Any) -> bool:
-    return isinstance(document, dict) and "shapes" in document
+def _recognise(file: File) -> Claim:
+    return sure_if(isinstance(file.json, dict) and "shapes" in file.json)
 
 
-def subsets(tree: Tree, files: Sequence[Path]) -> list[Subset]:
-    groups = tree.by_role(files)
+def _subsets(found: Found) -> list[Subset]:
+    tree = found.tree.with_neighbours()
+    groups = tree.by_role(sorted(found.files + found.damaged))
     return [Subset(Path(os.path.commonpath(some)), partial(_read, tree, some), role) for role, some in groups.items()]
 
 
@@ -134,3 +136,6 @@ def _extracted(file: Path, data: str) -> Path:
         with staged(path) as scratch:
             scratch.write_bytes(content)
     return path
+
+
+FORMAT = Format("labelme", "LabelMe", (".json",), '"shapes"', _recognise, subsets=_subsets)

@@ -9,12 +9,13 @@ from typing import TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from ...errors import FsodError
-from ..dataset import Category
 from ..files.documents import first_fault, load_json
 from ..files.image_paths import find_images
+from ..files.roles import role_of
 from ..images import Size
 from ..problems import Problems, listed
-from .records import Content, Entry, Label, Subset, role_of
+from ..records import Category, Content, Entry, Label
+from .interface import Format, Subset
 
 # In order of the paper's ids, from 0, each with the categories that it stands for.
 _CLASSES = {
@@ -63,9 +64,13 @@ class _Object(BaseModel):
 R = TypeVar("R", bound=BaseModel)
 
 
-def subsets(path: Path) -> list[Subset]:
+def _locate(path: Path) -> list[Subset]:
     """The folders of tables at `path` or in it. The test set is published without its boxes."""
-    tables = [path] if path.name == _OBJECTS else [*path.glob(_OBJECTS), *sorted(path.glob(f"*/{_OBJECTS}"))]
+    tables = (
+        [path]
+        if path.name == _OBJECTS and path.exists()
+        else [*path.glob(_OBJECTS), *sorted(path.glob(f"*/{_OBJECTS}"))]
+    )
     labelled = [file for file in tables if file.stat().st_size > len("[\n]\n")] or tables
     return [Subset(file.parent, partial(_read, file.parent), role_of(Path(file.parent.name))) for file in labelled]
 
@@ -110,3 +115,6 @@ def _table(model: type[R], file: Path, problems: Problems) -> Iterator[R]:
             yield model.model_validate(row)
         except ValidationError as error:
             problems.of(file).error("row", f"row {position} {first_fault(error)}. Correct that row.")
+
+
+FORMAT = Format("nuimages", "nuImages' tables", locate=_locate)

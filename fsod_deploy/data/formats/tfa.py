@@ -6,23 +6,23 @@ from functools import partial
 from pathlib import Path
 
 from ...errors import FsodError
-from ..files.documents import load_json
 from ..problems import Problems
+from ..records import Content, Entry
 from . import coco
-from .records import Content, Entry, Subset
+from .interface import File, Format, Found, Subset, sure_if
 
 _NAME = re.compile(r"full_box_(\d+)shot_.+_trainval\.json", re.IGNORECASE)
 
 
-def shots_of(file: Path) -> int | None:
+def _shots_of(file: Path) -> int | None:
     return int(match[1]) if (match := _NAME.fullmatch(file.name)) else None
 
 
-def subsets(files: Sequence[Path]) -> list[Subset]:
+def _subsets(found: Found) -> list[Subset]:
     """One per folder, which is a seed, and number of shots."""
     groups: dict[tuple[Path, int | None], list[Path]] = {}
-    for file in files:
-        groups.setdefault((file.parent, shots_of(file)), []).append(file)
+    for file in found.files:
+        groups.setdefault((file.parent, _shots_of(file)), []).append(file)
     return [
         Subset(folder if len(some) > 1 else some[0], partial(_read, some), None, shots, f"{shots} shots")
         for (folder, shots), some in groups.items()
@@ -33,7 +33,7 @@ def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Con
     contents = []
     for file in files:
         try:
-            contents.append((file, coco.read(file, load_json(file), images, problems.of(file))))
+            contents.append((file, coco.read(File(file), images, problems.of(file))))
         except FsodError as error:
             problems.failure("broken file", error)
     categories = tuple(
@@ -50,4 +50,7 @@ def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Con
             if entry.path.name != own.path.name:
                 problems.of(file).error("image id", f"image id {own.id} is {entry.path.name} in another of the files.")
             entry.labels += [label._replace(class_index=classes[label.class_index]) for label in own.labels]
-    return Content("tfa", categories, list(entries.values()), coco.CONVENTION, federated=True)
+    return Content("tfa", categories, list(entries.values()), coco.CONVENTION, federated=True, xywh=True)
+
+
+FORMAT = Format("tfa", "TFA's few-shot files", recognise=lambda file: sure_if(_shots_of(file.path)), subsets=_subsets)

@@ -9,42 +9,33 @@ from xml.etree.ElementTree import Element
 
 from ...errors import FsodError
 from ..files.documents import load_lines, load_xml
+from ..files.roles import names_a_role, role_of
 from ..files.tree import Tree, note_unlabelled, read_tree
 from ..images import Size
 from ..problems import Problems, listed
-from .records import (
-    NO_BOX,
-    Box,
-    ClassNames,
-    Content,
-    Entry,
-    Label,
-    Subset,
-    around,
-    names_a_role,
-    role_of,
-    turned_about_centre,
-)
+from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around, turned_about_centre
+from .interface import Claim, File, Format, Found, Subset, sure_if
 
 _CONVENTION = "xmin, ymin, xmax and ymax in pixels"
 
 
-def is_voc(root: Element) -> bool:
-    return root.tag == "annotation"
+def _recognise(file: File) -> Claim:
+    return sure_if(file.suffix == ".xml" and load_xml(file.path).tag == "annotation")
 
 
-def subsets(tree: Tree, files: Sequence[Path]) -> list[Subset]:
+def _subsets(found: Found) -> list[Subset]:
     """By the lists in ImageSets/Main where there are any, else by folder."""
+    tree, files = found.tree.with_neighbours(), sorted(found.files + found.damaged)
     lists = [file for file in tree.with_suffix(".txt") if file.parts[-3:-1] == ("ImageSets", "Main")]
     named = [file for file in lists if names_a_role(file.stem) and file.stem.lower() != "trainval"]
     if not any(role_of(Path(file.stem)) == "train" for file in named):
         named += [file for file in lists if file.stem.lower() == "trainval"]
-    if found := [
+    if by_list := [
         Subset(file, partial(_read_listed, tree, files, file, named), role_of(Path(file.stem)))
         for file in named
         if any(load_lines(file))
     ]:
-        return found
+        return by_list
     groups = tree.by_role(files)
     return [
         Subset(Path(os.path.commonpath(some)), partial(_read, tree, some, files), role) for role, some in groups.items()
@@ -117,3 +108,6 @@ def _number(text: str | None) -> float:
         return float((text or "").replace(",", "."))
     except ValueError:
         return math.nan
+
+
+FORMAT = Format("voc", "Pascal VOC", (".xml",), "<annotation>, so it is not Pascal VOC", _recognise, subsets=_subsets)

@@ -8,21 +8,65 @@ from functools import cache, partial
 from pathlib import Path
 
 from ...errors import FsodError, ImageError
-from ..files.documents import load_lines
+from ..files.documents import load_lines, load_yaml
 from ..files.image_paths import folded
 from ..files.tree import Tree, read_tree
 from ..images import SUFFIXES, Size, upright_size
 from ..problems import Problems, listed
-from .records import Box, Content, Entry, Label, Subset, around
-from .yolo_layout import Layout, is_label_file
+from ..records import Box, Content, Entry, Label, around
+from .interface import Claim, File, Format, Found, Subset, sure_if
+from .yolo_layout import Layout, is_label_file, is_layout, names_file, read_layout
 
 _CONVENTION = "class, centre x, centre y, width and height, as fractions of the image"
+_YAML = (".yaml", ".yml")
 # Polygons reach a little past the edge. Pixels reach much further.
 _LARGEST_FRACTION = 2
 _UNKNOWN_SIZE = Size(1000, 1000)  # lets the boxes of a missing image be counted
 
 
-def subsets(tree: Tree, layout: Layout) -> list[Subset]:
+def _recognise(file: File) -> Claim:
+    """Only the file with the class names. Label files are too plain to tell one by one."""
+    try:
+        is_yaml = file.suffix in _YAML
+        return sure_if(
+            names_file(file.path) or (is_yaml and (file.path.stem == "data" or is_layout(load_yaml(file.path))))
+        )
+    except FsodError:  # `read_layout` reports it
+        return Claim.SURE
+
+
+def _claim_folder(found: Found) -> Claim:
+    """Other tools leave lists of class names too, so it takes label files."""
+    if any(is_label_file(file, found.tree) for file in found.tree.with_suffix(".txt")):
+        return Claim.SURE if found.files else Claim.LIKELY
+    return Claim.HINT if found.files else Claim.NONE
+
+
+def _subsets(found: Found) -> list[Subset]:
+    if not (files := found.files or _layouts_above(found.root)):
+        raise FsodError(
+            f"{found.root} holds YOLO labels, but not their class names. Add data.yaml with `names`, or classes.txt "
+            "with a name per line."
+        )
+    layout, *others = [read_layout(file) for file in [file for file in files if not names_file(file)] or files]
+    for other in others:
+        if (other.categories, other.sets) != (layout.categories, layout.sets):
+            raise FsodError(f"{layout.source} and {other.source} differ. Give the one that you mean.")
+    if subsets := _sets(found.tree.with_neighbours(), layout):
+        return subsets
+    raise FsodError(f"{layout.source} names the classes, but {found.root} holds no YOLO label file. Add them.")
+
+
+def _layouts_above(folder: Path) -> list[Path]:
+    """For one set's folder, such as dataset/valid. They come from the nearest folder that has any."""
+    for parent in folder.absolute().parents[:2]:
+        with suppress(OSError):
+            if files := [file for file in sorted(parent.iterdir()) if _recognise(File(file))]:
+                return files
+    return []
+
+
+def _sets(tree: Tree, layout: Layout) -> list[Subset]:
     """The sets that the layout names inside `tree`. Without any, all label files, by the roles of their folders."""
     sets = {role: _with_label_files(images) for role, images in layout.images(tree.root).items()}
     if used := {file for pairs in sets.values() for file in pairs.values() if file}:
@@ -164,3 +208,6 @@ def _box(values: Sequence[float], size: Size) -> Box:
         return around(points)
     (x, y), (width, height) = points
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+FORMAT = Format("yolo", "YOLO", _YAML, "`names`", _recognise, subsets=_subsets, claim_folder=_claim_folder)

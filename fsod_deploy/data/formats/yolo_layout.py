@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import FsodError
-from ..dataset import Category
 from ..files.documents import YAML_NULLS, load_lines, load_yaml
+from ..files.roles import Role, role_of
 from ..files.tree import Tree, read_tree
 from ..images import SUFFIXES
-from .records import Role, check_class_count, clean_name, role_of
+from ..records import Category, check_class_count, clean_name
 
 _NOT_LABELS = re.compile(r"(train|val|valid|test|readme.*|licen[cs]e|requirements|notes)", re.I)
 

@@ -1,28 +1,31 @@
-"""What a format's module gives: the subsets of a dataset, such as train and test, and what each one's files say."""
+"""Raw records: what an annotation file says, in one form for every format, before anything is checked."""
 
 import math
-import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ...errors import FsodError
-from ..dataset import Category
-from ..images import Size
-from ..problems import Problems
+from ..errors import FsodError
+from .images import Size
+from .problems import Problems
 
-Role = Literal["train", "val", "test"]
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 MAX_CLASSES = 1230  # LVIS v0.5
 NO_BOX: Box = (math.nan,) * 4
-_ROLES: dict[str, Role] = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+
+
+@dataclass(frozen=True)
+class Category:
+    id: int
+    name: str
+    # Counts in the full dataset, where they are known: a split records them.
+    image_count: int | None = None
+    box_count: int | None = None
+    # LVIS's cohort: "f", "c" or "r".
+    frequency: str | None = None
 
 
 class Label(NamedTuple):
@@ -49,34 +52,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Content:
-    format: str
+    format: str  # as `inspect` reports it
     categories: tuple[Category, ...]
     entries: Sequence[Entry]
     convention: str  # how this format writes a box, for a message about a file that does not
     federated: bool = False
-
-
-@dataclass(frozen=True)
-class Subset:
-    path: Path  # its annotation file, or the folder of its files
-    # From the images' folder, if the user named one. It reads as much as it can, and notes the rest.
-    read: Callable[[Path | None, Problems], Content]
-    role: Role | None = None
-    shots: int | None = None  # of a ready-made few-shot split
-    detail: str = ""  # what tells it from other subsets of the same path
-
-    def __str__(self) -> str:
-        return f"{self.path} ({self.detail})" if self.detail else str(self.path)
-
-
-def role_of(path: Path) -> Role | None:
-    """By the last word that names one, in a path inside the dataset's folder."""
-    words = re.findall("[a-z]+", path.as_posix().lower())
-    return next((_ROLES[word] for word in reversed(words) if word in _ROLES), None)
-
-
-def names_a_role(word: str) -> bool:
-    return word.lower() in _ROLES
+    xywh: bool = False  # whether the file has widths and heights, where a user may have put the far corner
+    protocol: Literal["coco", "lvis"] = "coco"  # how such labels are scored, unless the user says otherwise
 
 
 def around(points: Iterable[Sequence[float]]) -> Box:

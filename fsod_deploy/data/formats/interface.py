@@ -1,0 +1,88 @@
+"""What a format's module gives: a `Format`, which finds a dataset's subsets and reads each as raw records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..dataset import Dataset
+from ..files.documents import load_json
+from ..files.roles import Role
+from ..files.tree import Tree, read_tree
+from ..problems import Problems
+from ..records import Content
+
+
+class Claim(IntEnum):
+    """How sure a format is of a file or a folder. The highest claim gets it."""
+
+    NONE = 0
+    HINT = 1  # such as class names without labels
+    DAMAGED = 2  # a file that does not parse, which is read to be reported
+    DERIVED = 3  # a split that this project wrote, perhaps beside its source
+    LIKELY = 4
+    SURE = 5
+
+
+class File:
+    """A file that is offered to every format, and parsed once for all of them."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.suffix = path, path.suffix.lower()
+
+    @cached_property
+    def json(self) -> Any:
+        return load_json(self.path) if self.suffix == ".json" else None
+
+
+@dataclass
+class Found:
+    """What one format recognised in the folder `root`."""
+
+    root: Path
+    files: list[Path]
+    damaged: list[Path] = field(default_factory=list)  # those with one of its suffixes that do not parse
+
+    @cached_property
+    def tree(self) -> Tree:
+        return read_tree(self.root)
+
+
+@dataclass(frozen=True)
+class Subset:
+    path: Path  # its annotation file, or the folder of its files
+    # From the images' folder, if the user named one. It reads as much as it can, and notes the rest.
+    read: Callable[[Path | None, Problems], Content]
+    role: Role | None = None
+    shots: int | None = None  # of a ready-made few-shot split
+    detail: str = ""  # what tells it from other subsets of the same path
+
+    def __str__(self) -> str:
+        return f"{self.path} ({self.detail})" if self.detail else str(self.path)
+
+
+@dataclass(frozen=True)
+class Format:
+    """Give `recognise` with either `read` or `subsets`, or give `locate` alone."""
+
+    name: str
+    title: str  # in the list of what is read
+    suffixes: tuple[str, ...] = ()  # of the files that it knows by their content
+    mark: str = ""  # what it looks for in them, for the message about a file without it
+    # It is asked about every file, and raises FsodError for one of its suffixes that does not parse.
+    recognise: Callable[[File], Claim] = lambda file: Claim.NONE
+    # Where one file is a whole subset. The second argument is the images' folder, if the user named one.
+    read: Callable[[File, Path | None, Problems], Content] | None = None
+    # Where a subset has many files.
+    subsets: Callable[[Found], list[Subset]] | None = None
+    # Its claim on a folder, if that is not simply the highest on any file.
+    claim_folder: Callable[[Found], Claim] | None = None
+    # Where DATA itself tells, and no folder need be searched.
+    locate: Callable[[Path], list[Subset]] = lambda path: []
+    write: Callable[[Dataset, Path], None] | None = None
+
+
+def sure_if(condition: object) -> Claim:
+    return Claim.SURE if condition else Claim.NONE

@@ -1,0 +1,57 @@
+"""One checked image with its boxes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One image and its G boxes.
+
+    A class with boxes here is fully labelled unless it is in `partial`. A class in `absent` is declared
+    not to be in the image. `Dataset.federated` says what the other classes mean.
+
+    `partial` holds in every dataset, and also for a class without boxes: a reader that has to leave a broken
+    box out puts its class there, so that the object is never taken for background.
+    """
+
+    id: int | str
+    path: Path
+    width: int  # of the upright image
+    height: int
+    boxes: NDArray[np.float64]  # [G, 4] x1, y1, x2, y2 in pixels of the upright image
+    classes: NDArray[np.int64]  # [G]
+    crowd: NDArray[np.bool_]  # [G] regions that are neither trained on nor counted as misses
+    areas: NDArray[np.float64]  # [G] what COCO's size ranges go by
+    absent: frozenset[int] = frozenset()
+    partial: frozenset[int] = frozenset()
+    digest: bytes | None = None  # of its pixels, unless it is blank or missing
+
+    def with_rows(self, rows: NDArray[np.bool_] | NDArray[np.intp]) -> Self:
+        """The same image with only these boxes."""
+        return replace(
+            self, boxes=self.boxes[rows], classes=self.classes[rows], crowd=self.crowd[rows], areas=self.areas[rows]
+        )
+
+    @property
+    def sort_key(self) -> tuple[bool, int | str]:
+        """Orders images by id, numbers before text."""
+        return isinstance(self.id, str), self.id
+
+
+def joined(pieces: Sequence[Sample]) -> Sample:
+    """One image with all that these say of it."""
+    return replace(
+        pieces[0],
+        boxes=np.concatenate([piece.boxes for piece in pieces]),
+        classes=np.concatenate([piece.classes for piece in pieces]),
+        crowd=np.concatenate([piece.crowd for piece in pieces]),
+        areas=np.concatenate([piece.areas for piece in pieces]),
+        absent=frozenset[int]().union(*(piece.absent for piece in pieces)),
+        partial=frozenset[int]().union(*(piece.partial for piece in pieces)),
+    )
