@@ -6,6 +6,6 @@ part_rates: {classifier: 1.0e-2}
 proposals: 64
 training_proposals: 64
 sampled_boxes: 32
-mirror: false
+hflip: false
 folds: 0
 teachers: naive # the new classes have no text vectors, so there is no zero-shot teacher

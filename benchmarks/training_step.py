@@ -17,13 +17,14 @@ from fsod_deploy.runs.feature_cache import FeatureCache
 from fsod_deploy.training.augmentation import View
 from fsod_deploy.training.initialisation import starting_network
 from fsod_deploy.training.losses import CachedLossComputer, LiveLossComputer, LossComputer
-from fsod_deploy.training.negatives.assignment import assign_negatives
+from fsod_deploy.training.negatives.assignment import class_masks
 from fsod_deploy.training.recipe import make_recipe
 
 
-def step(lessons: LossComputer, optimizer: torch.optim.Optimizer, views: list[View], seed: int) -> float:
-    with mixed_precision(lessons.device):
-        loss = torch.stack(list(lessons.losses(lessons.load(views, np.random.default_rng(seed))).values())).sum()
+def step(compute: LossComputer, optimizer: torch.optim.Optimizer, views: list[View], seed: int) -> float:
+    inputs = compute.load(compute.draw(views, class_masks(compute.dataset, "naive"), np.random.default_rng(seed)))
+    with mixed_precision(compute.device):
+        loss = torch.stack([one.mean for one in compute(inputs).values()]).sum()
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -41,17 +42,15 @@ def main(batch: int, rounds: int) -> None:
         settings = stand_in("detic-swin-b", Path(folder), len(dataset.names)) | {"negatives": "naive"}
         for parts, least in (("projection,box", 4), ("projection", 50)):
             recipe = make_recipe(settings | {"train": parts})
-            network = starting_network(recipe, dataset).network.to(choose_device(None))
+            network = starting_network(recipe, dataset, choose_device(None)).network
             trained = [each.requires_grad_() for part in recipe.parts for each in network.parts()[part]]
             optimizer = torch.optim.AdamW(trained, recipe.learning_rate, fused=True)
             kinds = {
                 "uncached": LiveLossComputer(network, dataset, recipe),
                 "cached": CachedLossComputer(network, dataset, recipe, FeatureCache(network)),
             }
-            for lessons in kinds.values():
-                lessons.evidence, _ = assign_negatives(dataset, recipe, {})
             views = [View(row) for row in range(batch)]
-            steps = {name: partial(step, lessons, optimizer, views) for name, lessons in kinds.items()}
+            steps = {name: partial(step, compute, optimizer, views) for name, compute in kinds.items()}
             ms = in_turns(steps, range(rounds), warm_up=1)
             targets.at_least(f"{parts}, times as fast", ms["uncached"] / ms["cached"], least)
     targets.finish()

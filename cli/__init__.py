@@ -1,12 +1,12 @@
 """The fsod-deploy command. Each command's module imports the library only when it runs, so `--help` is instant."""
 
-import logging
 from importlib import import_module
 from typing import Any
 
 import click
 
 from fsod_deploy.errors import FsodError
+from fsod_deploy.progress import log_to_stderr
 from fsod_deploy.version import __version__
 
 __all__ = ["main"]
@@ -52,16 +52,8 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
-
-
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(__version__, prog_name="fsod-deploy")
 def main() -> None:
     """Few-shot object detection, from ten boxes a class to a Triton server."""
-    log = logging.getLogger("fsod_deploy")
-    log.handlers = [_Stderr()]
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_stderr()

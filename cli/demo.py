@@ -8,14 +8,13 @@ from typing import cast
 
 import click
 
-from fsod_deploy.models import FAMILIES
-
 from .shared import PATH
+from .training_options import model_option
 
 
 @click.command("demo")
 @click.option("--out", type=PATH, metavar="DIR", help="A new or empty folder. [default: fsod-demo]")
-@click.option("--model", type=click.Choice(list(FAMILIES)), default="owlvit-b32", show_default=True)
+@model_option(default="owlvit-b32", show_default=True)
 @click.option("--weights", metavar="PATH", help="The model's weights. [default: download them]")
 @click.pass_context
 def command(context: click.Context, out: Path | None, model: str, weights: str | None) -> None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from fsod_deploy.progress import is_main_process
+
 from .shared import PATH, device_option, images_option, json_option, print_json, print_table
 from .training_options import NEGATIVES, training_options
 
@@ -40,6 +42,8 @@ def command(data: Path, out: Path, as_json: bool, **options: Any) -> None:
     from fsod_deploy import finetune
 
     run = finetune(data, out, **options)
+    if not is_main_process():
+        return
     if as_json:
         print_json({"run": str(run.path), "model": run.model, "classes": run.classes} | run.metrics)
         return

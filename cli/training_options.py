@@ -1,15 +1,31 @@
 """The recipe flags that `finetune` and `study` share. A flag that is not given is None."""
 
+from functools import partial
+
 import click
 
-from fsod_deploy.models import DEFAULT_MODEL, FAMILIES
+from fsod_deploy.models import DEFAULT_MODEL, FAMILIES, model_names
 
 from .shared import PATH, CommaList, F, label_mapping_options
 
 NEGATIVES = ("pseudo", "naive", "fed", "inverse-fed", "declared")
 
+
+class _Model(click.Choice[str]):
+    """Reads the table of families when it is asked, so that one that was added since counts too."""
+
+    case_sensitive = True
+
+    def __init__(self) -> None: ...
+
+    @property
+    def choices(self) -> list[str]:  # type: ignore[override]
+        return model_names()
+
+
+model_option = partial(click.option, "--model", type=_Model())
 _OPTIONS = (
-    click.option("--model", type=click.Choice(list(FAMILIES)), help=f"[default: {DEFAULT_MODEL}]"),
+    model_option(help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--weights", metavar="PATH|RUN|imagenet", help="Where to start. [default: the published weights]"),
     click.option("--class-vectors", metavar="FILE.npy", help="One row per class, in order of category id."),
     click.option(
@@ -30,12 +46,15 @@ _OPTIONS = (
         "--train",
         type=CommaList(),
         metavar="PART,...",
-        help="Any of backbone, last-blocks (OWL), rpn and roi (Detic), box, projection and classifier; or all; "
-        "or auto. [default: the head]",
+        help=" ".join(f"{family.name}: {', '.join(family.parts)}." for family in FAMILIES)
+        + " Or all, or auto. [default: the head]",
     ),
     click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Training steps; 0 gives zero-shot."),
-    click.option("--size", metavar="HxW", help="The canvas. [default: 640x640 for Detic, and OWL's own]"),
+    click.option("--size", metavar="HxW", help="The canvas. [default: the model's own]"),
     click.option("--val", metavar="DATA", help="Labels to choose settings on. [default: DATA's own, or folds]"),
+    click.option(
+        "--devices", type=click.IntRange(min=1), metavar="N", help="Train on N GPUs. [default: 1, or torchrun's]"
+    ),
     click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe. Flags override it."),
 )
 

@@ -5,14 +5,14 @@ size: 640x640
 
 train: backbone,rpn,roi,box,projection # the class vectors stay fixed, so that rare classes start zero-shot
 steps: 90000
-batch: 32
+batch_size: 32
 learning_rate: 2.0e-3 # as the paper states it; Detic's own recipes use a tenth of this or less
 warmup_steps: 1000
 repeat_threshold: 0.001
 
 crop: 640
 scale_jitter: 2
-turns: false
+rot90: false
 sampled_boxes: 512
 training_proposals: 2000
 

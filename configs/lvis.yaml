@@ -3,7 +3,7 @@ size: 640x640
 
 train: projection,box
 steps: 46000
-batch: 32
+batch_size: 32
 learning_rate: 2.5e-5
 warmup_steps: 50
 

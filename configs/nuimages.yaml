@@ -6,10 +6,10 @@ proposal_candidates: 2048
 
 train: projection,box # the paper's best setting; its code also trains roi
 steps: 8000
-batch: 8
+batch_size: 8
 learning_rate: 3.75e-6
 warmup_steps: 50
-mirror: false
+hflip: false
 
 negatives: pseudo
 subset_size: 6

@@ -1,31 +1,55 @@
 """Progress and warnings, both on stderr."""
 
 import logging
-from collections.abc import Iterable, Iterator
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from operator import length_hint
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+import click
 
 T = TypeVar("T")
 
 log = logging.getLogger("fsod_deploy")
 
 
-def track(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
+
+
+def is_main_process() -> bool:
+    """False in all but the first of the processes that torchrun starts. They have nothing of their own to say."""
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
+
+
+def log_to_stderr(level: int = logging.INFO) -> None:
+    """For a process that is ours alone."""
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(level if is_main_process() else logging.ERROR)
+
+
+def track(
+    items: Iterable[T], description: str, total: int | None = None, status: Callable[[], str] = str
+) -> Iterator[T]:
     """Yield `items` under a progress bar. Without a terminal, log a line at every quarter."""
-    console = Console(stderr=True)
-    if console.is_terminal:
-        title = TextColumn("{task.description}", markup=False)
-        remaining = TimeRemainingColumn(elapsed_when_finished=True)
-        with Progress(
-            title, BarColumn(), MofNCompleteColumn(), remaining, console=console, redirect_stdout=False
-        ) as bar:
-            yield from bar.track(items, total=total, description=description)
-        return
-    total = total or length_hint(items)
-    for done, item in enumerate(items, 1):
-        yield item
-        if total and 4 * done // total > 4 * (done - 1) // total:
-            log.info("%s: %d/%d", description, done, total)
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console, total = Console(stderr=True), total or length_hint(items)
+    title, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
+    columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), note
+    drawn = console.is_terminal and is_main_process()
+    bar = Progress(*columns, console=console, redirect_stdout=False)
+    with bar if drawn else nullcontext():
+        task, began = bar.add_task(description, total=total or None, status=""), time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            if drawn:
+                bar.update(task, completed=done, status=status())
+            elif total and 4 * done // total > 4 * (done - 1) // total:
+                left = (time.monotonic() - began) * (total - done) / done
+                notes = f"{done}/{total}", status(), f"about {left / 60:.0f} min left" * (left >= 60)
+                log.info("%s: %s", description, ", ".join(filter(None, notes)))

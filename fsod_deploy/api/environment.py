@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..errors import FsodError
 from ..files import cache_root
+from ..models import FAMILIES
 from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
 from .storage import KINDS, usage
@@ -93,22 +94,9 @@ def _detectron2() -> Iterator[Finding]:
 
 
 def _weights() -> Iterator[Finding]:
-    from ..models import BACKBONES, LOCAL_FILE, VARIANTS, cached_folder, checkpoint_path, text_weights_at_hand
-
-    for name, backbone in BACKBONES.items():
-        path = checkpoint_path(backbone.url)
-        yield _cached(name, path.is_file(), f"put {backbone.url} in {path.parent}")
-    yield _cached("Detic's CLIP", text_weights_at_hand(), f"set {LOCAL_FILE} to its file, or pass --class-vectors")
-    for name, variant in VARIANTS.items():
-        yield _cached(
-            name, bool(cached_folder(variant.repository)), f"pass a copy of {variant.repository} with --weights"
-        )
-
-
-def _cached(name: str, there: bool, offline: str) -> Finding:
-    if there:
-        return Finding(name, "cached")
-    return Finding(name, "not cached", f"Its first use downloads it. Without a network, {offline}.")
+    for name, cached, offline in (download for family in FAMILIES for download in family.downloads()):
+        fix = f"Its first use downloads it. Without a network, {offline}."
+        yield Finding(name, "cached") if cached else Finding(name, "not cached", fix)
 
 
 def _cache() -> Iterator[Finding]:

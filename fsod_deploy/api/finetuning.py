@@ -16,6 +16,7 @@ def finetune(
     images: StrPath | None = None,
     config: StrPath | None = None,
     device: str | None = None,
+    devices: int | None = None,
     overwrite: bool = False,
     **settings: Any,
 ) -> "Run":
@@ -29,7 +30,7 @@ def finetune(
     from ..training import gather_settings, plan, read_data
 
     settings = gather_settings(optional_path(config), settings)
-    job = plan(*read_data(Path(data), optional_path(images), settings), Path(out), settings, device, overwrite)
+    job = plan(*read_data(Path(data), optional_path(images), settings), Path(out), settings, device, overwrite, devices)
     from ..training import finetune as train
 
     return train(job)

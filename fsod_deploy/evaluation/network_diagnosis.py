@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from ..data import Dataset
+from ..prefetching import prefetch
 from ..progress import track
 from ..runs import TorchDetector
 from ..runtime import preprocess
-from ..training import prefetch
 from .diagnosis import Share, naming_accuracy, proposal_recall
 
 

@@ -11,9 +11,9 @@ import torch
 from ..data import ImageSource, generated_images, read_dataset
 from ..errors import FsodError
 from ..evaluation import detect_all, score
-from ..models import choose_device
+from ..models import choose_device, first_trunk_key, trunk_key
 from ..progress import log
-from ..runs import SPLIT, TorchDetector, load_network, trunk_key
+from ..runs import SPLIT, TorchDetector, load_network
 from ..runtime import TaskRecord
 from ..version import __version__
 from .graphs import OPSET, GraphWriter
@@ -51,6 +51,7 @@ def export_run(request: Request, device: str | None) -> Exported:
         decoding=manifest.decoding,
         max_batch=request.max_batch,
         trunk_key=f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
+        former_trunk_keys=[f"{first_trunk_key(network)} {kind} 2"],
         write_trunk=graphs.write_trunk,
         write_head=graphs.write_head,
         gpu=place.index,

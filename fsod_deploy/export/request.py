@@ -7,7 +7,6 @@ from typing import cast, get_args
 from ..data import Dataset, read_dataset
 from ..errors import FsodError
 from ..evaluation import check_scorable
-from ..models import FAMILIES
 from ..runs import Manifest, read_manifest
 from ..runtime import Format, Precision
 from .backends.tensorrt import require_tensorrt
@@ -47,10 +46,10 @@ def check_request(
         raise FsodError(f"max_batch must be from 1 to {_LARGEST_BATCH}; got {max_batch!r}.")
     manifest = read_manifest(run)
     if proposals is not None:
-        if FAMILIES[manifest.network.model] != "detic":
+        if not (most := getattr(manifest.network, "proposals", 0)):
             raise FsodError(f"--proposals is for Detic. {manifest.network.model} scores every patch.")
-        if not 1 <= proposals <= manifest.network.proposals:
-            raise FsodError(f"--proposals must be from 1 to the run's {manifest.network.proposals}; got {proposals!r}.")
+        if not 1 <= proposals <= most:
+            raise FsodError(f"--proposals must be from 1 to the run's {most}; got {proposals!r}.")
     name = run.resolve().name if name is None else name
     check_destination(repository, name)
     if format == "tensorrt":

@@ -1,31 +1,31 @@
-"""The names that `--model` accepts. Importing this file loads no network."""
+"""The table of model families. Importing this file loads no network."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from .detic.family import DETIC
+from .family import ModelFamily
+from .owl.family import OWL
+from .spec import NetworkSpec
 
 if TYPE_CHECKING:
     from .interface import Network
-    from .spec import NetworkSpec
 
+FAMILIES = [DETIC, OWL]
 DEFAULT_MODEL = "detic-swin-b"
-FAMILIES = {
-    "detic-swin-b": "detic",
-    "detic-convnext-t": "detic",
-    "detic-r50": "detic",
-    "detic-r18": "detic",
-    "owlvit-b32": "owl",
-    "owlvit-b16": "owl",
-    "owlv2-b16": "owl",
-}
-# The keys of `Network.parts`, so that a wrong name is refused before any weights load.
-PARTS = {
-    "detic": ("backbone", "rpn", "roi", "box", "projection", "classifier"),
-    "owl": ("backbone", "last-blocks", "box", "projection", "classifier"),
-}
-TRUNK_PARTS = frozenset({"backbone", "last-blocks", "rpn"})
 
 
-def build_network(spec: "NetworkSpec", weights: str | None) -> "Network":
-    """A frozen network on the CPU. `weights` is a path, "imagenet", or "official" or None for the published ones."""
-    network = import_module(f"{__package__}.{FAMILIES[spec.model]}.network").build(spec, weights)
-    return network.eval().requires_grad_(False)
+def model_names() -> list[str]:
+    return [model for family in FAMILIES for model in family.models]
+
+
+def family_of(model: str) -> ModelFamily:
+    return {name: family for family in FAMILIES for name in family.models}[model]
+
+
+def build_network(spec: NetworkSpec, weights: str | None, seed: int = 0) -> "Network":
+    """A frozen network on the CPU. What `weights` do not hold is drawn from `seed`, and the caller's seed stays."""
+    import torch
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too
+        return family_of(spec.model).build(spec, weights).eval().requires_grad_(False)

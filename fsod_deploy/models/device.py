@@ -1,20 +1,28 @@
 """Where PyTorch computes, and at what precision."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ..errors import FsodError
+from ..runtime import parse_device
+
+_tf32_lock = threading.Lock()
+_tf32_before: list[list[str]] = []  # an entry for each block that is open
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The GPU if there is one, unless `name` says otherwise."""
-    if name not in (None, "cpu", "cuda"):
-        raise FsodError(f"The device must be cpu or cuda; got {name!r}.")
-    if name == "cuda" and not torch.cuda.is_available():
+    """The GPU if there is one, unless `name` says otherwise: cpu, cuda or cuda:N."""
+    kind, gpu = parse_device(name)
+    if kind == "cpu" or not (kind or torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
         raise FsodError("PyTorch finds no CUDA device. Check the driver with nvidia-smi, or pass --device cpu.")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if (gpu or 0) >= (count := torch.cuda.device_count()):
+        raise FsodError(f"There is no {name}: PyTorch finds {count} CUDA devices, counted from 0.")
+    return torch.device("cuda", torch.cuda.current_device() if gpu is None else gpu)
 
 
 def mixed_precision(device: torch.device) -> torch.autocast:
@@ -38,7 +46,25 @@ def repeatable(device: torch.device) -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def true_float32(device: torch.device) -> None:
-    """Stop cuDNN from rounding FP32 convolutions to TF32, which alone would use up the parity gate's limits."""
-    if device.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """Compute on `device` without TF32, which alone would use up the parity gate's limits.
+
+    The flags belong to the whole process. The last thread to leave gives the caller's values back.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    flags = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    with _tf32_lock:
+        _tf32_before.append(_tf32_before[0] if _tf32_before else [flag.fp32_precision for flag in flags])
+        for flag in flags:
+            flag.fp32_precision = "ieee"
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        with _tf32_lock:
+            before = _tf32_before.pop()
+            for flag, value in zip(flags, () if _tf32_before else before, strict=False):
+                flag.fp32_precision = value

@@ -24,7 +24,7 @@ from ..errors import FsodError
 from ..progress import log
 from ..runtime import CANDIDATE_NAMES, Decoding, Detections, Detector, postprocess
 from .device import choose_device, true_float32
-from .hub import cached_folder
+from .hub import HubModel
 from .quiet import quiet_loading
 
 _THRESHOLD = 0.1
@@ -51,12 +51,11 @@ class HubDetector(Detector):
         if not classes:
             raise FsodError(f"hf:{name} has no classes of its own. Name the classes to look for.")
         self.classes = tuple(classes)
-        chosen = choose_device(device)
-        true_float32(chosen)
-        self.device = chosen.type
+        self._device = choose_device(device)
+        self.device = self._device.type
         model, processor = _load(name)
         reader = _Captions if model.config.model_type in _GROUNDING else _Queries
-        self._reader: _Captions | _Queries | None = reader(model.to(self.device), processor, self.classes)
+        self._reader: _Captions | _Queries | None = reader(model.to(self._device), processor, self.classes)
         thresholds = (_THRESHOLD,) * len(classes)
         self._decoding = Decoding(self.classes, thresholds, 0.0, _NMS_IOU, _MAX_DETECTIONS)
         self._lock = threading.Lock()  # tokenizers cannot be shared between threads
@@ -67,7 +66,7 @@ class HubDetector(Detector):
 
     def _detect_one(self, image: ImageSource, threshold: float | None) -> Detections:
         decoded, size = read_image(image)
-        with self._lock, torch.inference_mode():
+        with self._lock, torch.inference_mode(), true_float32(self._device):
             if self._reader is None:
                 raise FsodError("This detector is closed. Load it again.")
             found = self._reader.find(decoded)
@@ -169,7 +168,9 @@ class _Captions:
 def _load(name: str) -> tuple[Any, Any]:
     """The model and its processor. Code that comes with a model is never run."""
     try:
-        source = str(folder if name and (folder := Path(name).expanduser()).is_dir() else cached_folder(name) or name)
+        source = str(
+            folder if name and (folder := Path(name).expanduser()).is_dir() else HubModel(name).cached_folder() or name
+        )
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         if type(config) not in MODEL_FOR_ZERO_SHOT_OBJECT_DETECTION_MAPPING:
             raise FsodError(

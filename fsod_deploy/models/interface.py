@@ -34,6 +34,7 @@ Features = dict[str, Tensor]
 class BaseWeights:
     source: str  # an absolute path, "official" or "imagenet"
     sha256: str
+    tensors_key: str | None = None  # for weights whose `sha256` depends on the names that a library gives them
 
 
 class Predictions(NamedTuple):

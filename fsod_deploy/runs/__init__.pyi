@@ -2,7 +2,6 @@ from .detector import TorchDetector as TorchDetector
 from .detector import open_run as open_run
 from .feature_cache import FeatureCache as FeatureCache
 from .feature_cache import trunk_inputs as trunk_inputs
-from .feature_cache import trunk_key as trunk_key
 from .store import FORMAT_VERSION as FORMAT_VERSION
 from .store import REPORT as REPORT
 from .store import SPLIT as SPLIT

@@ -27,7 +27,6 @@ class TorchDetector(Detector):
         self.device = self._device.type
         self._cache = cache
         self._clock = StageClock()
-        true_float32(self._device)
 
     @torch.no_grad()
     def features(self, image: ImageSource | Prepared) -> tuple[Features, Size, Size]:
@@ -36,7 +35,8 @@ class TorchDetector(Detector):
         if self._cache:
             features = self._cache.features(prepared)
         else:
-            features = self.network.trunk(*trunk_inputs([prepared], self._device))
+            with true_float32(self._device):
+                features = self.network.trunk(*trunk_inputs([prepared], self._device))
         features = {name: tensor.float() for name, tensor in features.items()}  # a GPU caches some in FP16
         return features, prepared.size, prepared.original
 
@@ -45,9 +45,11 @@ class TorchDetector(Detector):
         self, features: Features, sizes: Sequence[tuple[Size, Size]], threshold: float | None
     ) -> list[Detections]:
         """From the trunk's output onwards. `sizes` has each image's size on the canvas, and its own."""
-        with self._clock("head"):
-            scored = self.network.head(features)
-            arrays = {name: tensor.cpu().numpy() for name, tensor in best_candidates(scored, self.candidates).items()}
+        with self._clock("head"), true_float32(self._device):
+            predictions = self.network.head(features)
+            arrays = {
+                name: tensor.cpu().numpy() for name, tensor in best_candidates(predictions, self.candidates).items()
+            }
         return self._finished(arrays, sizes, threshold)
 
     def _finished(
@@ -66,7 +68,7 @@ class TorchDetector(Detector):
             return [self.finish(features, [(size, original)], threshold)[0] for features, size, original in singles]
         with self._clock("decode"):
             batch = [preprocess(image, self.network.canvas) for image in images]
-        with self._clock("trunk"):
+        with self._clock("trunk"), true_float32(self._device):
             features = self.network.trunk(*trunk_inputs(batch, self._device))
             if self.device == "cuda":
                 torch.cuda.current_stream().synchronize()  # or the head would be charged for the trunk's kernels
@@ -88,22 +90,22 @@ class CudaGraphDetector(TorchDetector):
     def __init__(self, network: Network, decoding: Decoding, candidates: int, precision: str) -> None:
         super().__init__(network, decoding, candidates)
         self.precision = precision
-        self._replay: CudaGraphRunner | None = CudaGraphRunner(network, candidates, half=precision == "fp16")
+        self._runner: CudaGraphRunner | None = CudaGraphRunner(network, candidates, half=precision == "fp16")
 
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
-        if (replay := self._replay) is None:
+        if (runner := self._runner) is None:
             raise FsodError("This model is closed. Load it again.")
         with self._clock("decode"):
             batch = [preprocess(image, self.network.canvas) for image in images]
-        with self._clock("trunk"):
-            arrays = replay(*trunk_inputs(batch, self._device))
+        with self._clock("trunk"), true_float32(self._device):
+            arrays = runner(*trunk_inputs(batch, self._device))
         return self._finished(arrays, [(prepared.size, prepared.original) for prepared in batch], threshold)
 
     def _timings(self) -> list[StageTiming]:
         return [timing for timing in super()._timings() if timing.stage != "head"]
 
     def close(self) -> None:
-        self._replay = None
+        self._runner = None
         super().close()
 
 

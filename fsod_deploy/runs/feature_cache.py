@@ -3,7 +3,6 @@
 import hashlib
 import os
 from contextlib import suppress
-from dataclasses import asdict
 
 import torch
 from pydantic import NonNegativeFloat, TypeAdapter, ValidationError
@@ -12,28 +11,11 @@ from safetensors.torch import load, save
 
 from ..errors import FsodError
 from ..files import cache_root, staged
-from ..models import Features, Network, mixed_precision
+from ..models import Features, Network, mixed_precision, trunk_key
 from ..progress import log
 from ..runtime import Prepared
 
-# Raise this when a trunk computes something else from the same weights.
-_TRUNK_REVISION = 1
 _DEFAULT_GIGABYTES = 10
-_HEAD_SETTINGS = ("num_classes", "classifier", "sampled_boxes")
-
-
-def trunk_key(network: Network, training: bool = True) -> str:
-    """A hash of all that decides the trunk's output, in training or only in detection.
-
-    Tasks with the same key can share one trunk."""
-    settings = {key: value for key, value in asdict(network.spec).items() if key not in _HEAD_SETTINGS}
-    settings |= {"height": network.canvas.height, "width": network.canvas.width}
-    if not training:
-        del settings["training_proposals"]
-    digest = hashlib.sha256(repr((_TRUNK_REVISION, sorted(settings.items()))).encode())
-    for _, tensor in sorted(network.trunk.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
 
 
 def trunk_inputs(images: list[Prepared], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,14 +10,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SerializeAsAny, TypeAdapter, ValidationError
 
 from ..data import Dataset, write_coco
 from ..errors import FsodError, check_format_version
 from ..files import cache_root, sha256_of, staged
-from ..models import FAMILIES, NetworkSpec, build_network
+from ..models import NetworkSpec, build_network, family_of, model_names
 from ..runtime import Canvas, Decoding
-from ..training import Recipe
 from ..version import __version__
 
 if TYPE_CHECKING:
@@ -50,11 +49,12 @@ class Base(BaseModel, frozen=True):
     source: str  # "official", "imagenet" or an absolute path
     relative: str | None  # that path from the run's folder, in case both are moved
     sha256: str
+    tensors_key: str | None = None
 
 
 class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
-    network: NetworkSpec
+    network: SerializeAsAny[NetworkSpec]
     base: Base
     canvas: Canvas
     decoding: Decoding
@@ -84,7 +84,8 @@ def write_run(
     path: Path,
     network: "Network",
     changed: Collection[str],
-    recipe: Recipe,
+    *,
+    settings: dict[str, Any],
     decoding: Decoding,
     split: Dataset,
     documents: dict[str, Any],
@@ -104,12 +105,14 @@ def write_run(
         write_coco(split, folder / SPLIT)
         manifest = Manifest(
             network=network.spec,
-            base=Base(source=source, relative=relative, sha256=network.base.sha256),
+            base=Base(
+                source=source, relative=relative, sha256=network.base.sha256, tensors_key=network.base.tensors_key
+            ),
             canvas=network.canvas,
             decoding=decoding,
-            candidates=recipe.candidates,
+            candidates=settings["candidates"],
             tensors_sha256=sha256_of(folder / TENSORS),
-            settings=recipe.model_dump(mode="json"),
+            settings=settings,
             versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
         )
         (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
@@ -142,16 +145,17 @@ def read_manifest(path: Path) -> Manifest:
         fields = json.loads((path / MANIFEST).read_bytes())
         check_format_version(fields.get("format_version") if isinstance(fields, dict) else None, FORMAT_VERSION, path)
         manifest = Manifest.model_validate(fields)
+        if (model := manifest.network.model) not in model_names():
+            raise FsodError(f"{path} uses the model {model!r}, which is unknown. Upgrade fsod-deploy.")
+        spec = TypeAdapter(family_of(model).spec).validate_python(fields["network"])
     except ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path / MANIFEST, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     except ValueError as error:
         raise _damaged(path / MANIFEST, error) from None
-    if manifest.network.model not in FAMILIES:
-        raise FsodError(f"{path} uses the model {manifest.network.model!r}, which is unknown. Upgrade fsod-deploy.")
     if not len(manifest.decoding.classes) == len(manifest.decoding.thresholds) == manifest.network.num_classes:
         raise _damaged(path / MANIFEST, "it needs one name and one threshold per class")
-    return manifest
+    return manifest.model_copy(update={"network": spec})
 
 
 def read_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
@@ -162,7 +166,7 @@ def read_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
     return load((path / TENSORS).read_bytes())
 
 
-def build_base(path: Path, manifest: Manifest, spec: NetworkSpec) -> "Network":
+def build_base(path: Path, manifest: Manifest, spec: NetworkSpec, seed: int = 0) -> "Network":
     """A network with the very weights that the run started from."""
     base = manifest.base
     places = [base.source]
@@ -175,8 +179,8 @@ def build_base(path: Path, manifest: Manifest, spec: NetworkSpec) -> "Network":
                 f"{path} was trained from {base.source}, which is gone. Put it back, or copy it to {shelf}."
             )
     for place in places:
-        network = build_network(spec, place)
-        if network.base.sha256 == base.sha256:
+        network = build_network(spec, place, seed)
+        if network.base.sha256 == base.sha256 or (base.tensors_key and network.base.tensors_key == base.tensors_key):
             return network
     raise FsodError(
         f"{path} was trained from weights with SHA-256 {base.sha256[:16]}..., and {places[0]} now holds others. "

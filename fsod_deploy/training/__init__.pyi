@@ -2,7 +2,5 @@ from .finetuning import finetune as finetune
 from .job import gather_settings as gather_settings
 from .job import plan as plan
 from .job import read_data as read_data
-from .prefetching import prefetch as prefetch
-from .recipe import Recipe as Recipe
 from .recipe import make_recipe as make_recipe
 from .studies import Study as Study

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..data import Sample, Size, read_image
-from ..models import FAMILIES, Target
+from ..models import Target
 from ..runtime import Canvas, Prepared, preprocess
 from .negatives.masks import ClassMask
 from .recipe import Recipe
@@ -28,18 +28,18 @@ _SMALLEST_CROP, _SMALLEST_CROPS_PER_STEP = 128, 6
 class View:
     image: int  # a position in the dataset's samples
     window: tuple[int, int, int, int] | None = None  # x1, y1, x2, y2 in the image's pixels; None is all of it
-    mirror: bool = False
-    turns: int = 0  # quarter turns anticlockwise, after the mirror
+    hflip: bool = False
+    rot90: int = 0  # quarter turns anticlockwise, after the flip
 
 
 def fixed_views(position: int, sample: Sample, recipe: Recipe) -> list[View]:
     """The views of a frozen trunk, which are the same at every step and so can be cached."""
-    views = [View(position), View(position, mirror=True)] if recipe.mirror else [View(position)]
+    views = [View(position), View(position, hflip=True)] if recipe.hflip else [View(position)]
     random = np.random.default_rng([recipe.seed, position])
     for _ in range(recipe.zoom_views):
         zoom = random.uniform(*_ZOOM)
         window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
-        views.append(View(position, window, recipe.mirror and bool(random.integers(2))))
+        views.append(View(position, window, recipe.hflip and bool(random.integers(2))))
     return views
 
 
@@ -51,13 +51,13 @@ def random_view(position: int, sample: Sample, recipe: Recipe, canvas: Canvas, r
         window = _window(sample, side, side, random, on_box=random.random() < _CROPS_ON_BOXES)
     else:
         window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
-    turns = int(random.integers(4)) if recipe.turns else 0
-    return View(position, window, recipe.mirror and bool(random.integers(2)), turns)
+    turns = int(random.integers(4)) if recipe.rot90 else 0
+    return View(position, window, recipe.hflip and bool(random.integers(2)), turns)
 
 
 def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas) -> Recipe:
     """Where the recipe leaves them open: crops that hold most boxes with room around them, and more of smaller ones."""
-    if recipe.crop or FAMILIES[recipe.model] != "detic" or not recipe.trains_trunk:
+    if recipe.crop or not recipe.family.any_canvas or not recipe.trains_trunk:
         return recipe
     sides = [
         (sample.boxes[:, 2:] - sample.boxes[:, :2])[~sample.crowd].max(axis=1) * _scale(sample, canvas)
@@ -66,7 +66,9 @@ def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas)
     wanted = 32 * math.ceil(_CROP_ROOM * np.quantile(np.concatenate(sides), 0.9) / 32)
     crop = max(min(wanted, max(canvas.padded)), _SMALLEST_CROP)
     batch = max(2, round(_SMALLEST_CROPS_PER_STEP * (_SMALLEST_CROP / crop) ** 2))
-    return recipe.model_copy(update={"crop": crop} | ({} if "batch" in recipe.model_fields_set else {"batch": batch}))
+    return recipe.model_copy(
+        update={"crop": crop} | ({} if "batch_size" in recipe.model_fields_set else {"batch_size": batch})
+    )
 
 
 def _scale(sample: Sample, canvas: Canvas) -> float:
@@ -83,32 +85,32 @@ def render(view: View, sample: Sample, canvas: Canvas) -> Prepared:
     image, _ = read_image(sample.path, None if view.window else canvas.scaled, canvas.resample)
     if view.window:
         image = image.crop(view.window)  # black outside the image
-    if view.mirror:
+    if view.hflip:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-    return preprocess(image.rotate(90 * view.turns, expand=True), canvas)
+    return preprocess(image.rotate(90 * view.rot90, expand=True), canvas)
 
 
-def target_in(view: View, sample: Sample, evidence: ClassMask, size: Size) -> Target:
+def target_in(view: View, sample: Sample, mask: ClassMask, size: Size) -> Target:
     """The labels of a view that fills `size` of the canvas."""
     boxes, visible = _moved(sample.boxes, view, sample, size)
     objects = (visible >= _LEAST_VISIBLE) & ~sample.crowd
-    unclear, crowds = (visible > 0) & ~objects & ~sample.crowd, (visible > 0) & sample.crowd
-    suspects, shown = _moved(evidence.boxes, view, sample, size)
+    truncated, crowds = (visible > 0) & ~objects & ~sample.crowd, (visible > 0) & sample.crowd
+    pseudo_boxes, shown = _moved(mask.boxes, view, sample, size)
     return Target(
         boxes=torch.from_numpy(boxes[objects]),
         classes=torch.from_numpy(sample.classes[objects]),
-        negatives=torch.from_numpy(evidence.negatives | _labelled_elsewhere(sample, evidence, objects)),
-        partial=torch.from_numpy(evidence.partial),
-        ignore_boxes=torch.from_numpy(np.concatenate([boxes[unclear], suspects[shown > 0]])),
-        ignore_classes=torch.from_numpy(np.concatenate([sample.classes[unclear], evidence.classes[shown > 0]])),
+        negatives=torch.from_numpy(mask.negatives | _labelled_elsewhere(sample, mask, objects)),
+        partial=torch.from_numpy(mask.partial),
+        ignore_boxes=torch.from_numpy(np.concatenate([boxes[truncated], pseudo_boxes[shown > 0]])),
+        ignore_classes=torch.from_numpy(np.concatenate([sample.classes[truncated], mask.classes[shown > 0]])),
         crowd_boxes=torch.from_numpy(boxes[crowds]),
         crowd_classes=torch.from_numpy(sample.classes[crowds]),
     )
 
 
-def _labelled_elsewhere(sample: Sample, evidence: ClassMask, objects: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _labelled_elsewhere(sample: Sample, mask: ClassMask, objects: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """The classes whose labelled boxes all lie outside the view, which is therefore a negative for them."""
-    absent = np.zeros_like(evidence.negatives)
+    absent = np.zeros_like(mask.negatives)
     absent[sample.classes[~sample.crowd]] = True
     absent[sample.classes[objects | sample.crowd]] = False
     return absent
@@ -122,9 +124,9 @@ def _moved(
     whole = (boxes - [left, top, left, top]) / ([right - left, bottom - top] * 2)
     x1, y1, x2, y2 = whole.clip(0, 1).T
     visible = (x2 - x1) * (y2 - y1) / np.maximum(np.prod(whole[:, 2:] - whole[:, :2], axis=1), 1e-12)
-    if view.mirror:
+    if view.hflip:
         x1, x2 = 1 - x2, 1 - x1
-    for _ in range(view.turns):
+    for _ in range(view.rot90):
         x1, y1, x2, y2 = y1, 1 - x2, y2, 1 - x1
     return (np.stack([x1, y1, x2, y2], axis=1) * ([size.width, size.height] * 2)).astype(np.float32), visible
 

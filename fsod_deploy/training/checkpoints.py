@@ -3,9 +3,9 @@
 import shutil
 import time
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+import torch
 
 from ..files import staged
 
@@ -19,16 +19,16 @@ class Checkpoints:
         self._folder = run.with_name(f".{run.name}.resume")
         self._saved = time.monotonic()
 
-    def load(self, key: str) -> dict[str, Tensor] | None:
-        path = self._folder / f"{key}.safetensors"
-        return load_file(path) if path.is_file() else None
+    def load(self, key: str) -> dict[str, Any] | None:
+        path = self._folder / f"{key}.pth"
+        return torch.load(path, map_location="cpu", weights_only=True) if path.is_file() else None
 
     def due(self, finished: bool) -> bool:
         return time.monotonic() - self._saved >= INTERVAL_SECONDS / (4 if finished else 1)
 
-    def save(self, key: str, state: dict[str, Tensor]) -> None:
-        with staged(self._folder / f"{key}.safetensors") as scratch:
-            save_file({name: tensor.detach().contiguous() for name, tensor in state.items()}, scratch)
+    def save(self, key: str, checkpoint: dict[str, Any]) -> None:
+        with staged(self._folder / f"{key}.pth") as scratch, scratch.open("wb") as file:
+            torch.save(checkpoint, file)
         self._saved = time.monotonic()
 
     def discard(self) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from ..data import Dataset, class_indices, listed
 from ..errors import FsodError
 from ..evaluation import Metrics
-from ..models import FAMILIES, Network, NetworkSpec, build_network
+from ..models import Network, NetworkSpec, build_network
 from ..progress import log
 from ..runs import Manifest, build_base, is_run, read_manifest, read_tensors
 from .recipe import Recipe
@@ -32,15 +31,14 @@ class Initialisation:
     thresholds: dict[str, float]  # of the classes that an earlier run had learned
 
 
-def starting_network(recipe: Recipe, dataset: Dataset) -> Initialisation:
+def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> Initialisation:
     vectors = _read_vectors(Path(recipe.class_vectors), len(dataset.names)) if recipe.class_vectors else None
     phrases = {class_indices(dataset, [name])[0]: list(some) for name, some in recipe.prompts.items()}
     path = Path(recipe.weights or "")
     earlier = read_manifest(path) if recipe.weights and is_run(path) else None
     spec = _spec(recipe, len(dataset.names), earlier)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(recipe.seed)
-        network = build_base(path, earlier, spec) if earlier else build_network(spec, recipe.weights)
+    seed = recipe.seed
+    network = build_base(path, earlier, spec, seed) if earlier else build_network(spec, recipe.weights, seed)
 
     same_classifier = earlier and earlier.network.classifier == spec.classifier
     learned = earlier.decoding.classes if earlier and same_classifier else ()
@@ -49,9 +47,7 @@ def starting_network(recipe: Recipe, dataset: Dataset) -> Initialisation:
         log.warning("The new run will not know %s from %s. To keep a class, list it in the data.", listed(lost), path)
     has_text = spec.classifier == "text" and network.base.source != "imagenet"
     zero_shot = has_text or not new or bool(earlier and recipe.class_vectors)
-    # Detic's projection can turn towards fixed random vectors. Nothing else can stand in for the classifier.
-    learners = {"classifier", "auto", *(["projection"] if FAMILIES[recipe.model] == "detic" else [])}
-    if recipe.steps and not zero_shot and learners.isdisjoint(recipe.parts):
+    if recipe.steps and not zero_shot and {"auto", *recipe.family.classifier_parts}.isdisjoint(recipe.parts):
         raise FsodError(
             "This classifier starts from random values, so it has to be trained. Add classifier to --train."
         )
@@ -72,7 +68,7 @@ def starting_network(recipe: Recipe, dataset: Dataset) -> Initialisation:
     if earlier and recipe.class_vectors and vectors is not None:
         network.set_class_vectors(vectors)
     thresholds = dict(zip(learned, earlier.decoding.thresholds, strict=False)) if earlier else {}
-    return Initialisation(network, inherited, zero_shot, {} if earlier else prompts, vectors, thresholds)
+    return Initialisation(network.to(device), inherited, zero_shot, {} if earlier else prompts, vectors, thresholds)
 
 
 def choose_prompts(start: Initialisation, names: Sequence[str], measure: Callable[[], Metrics]) -> dict[str, str]:
@@ -100,16 +96,10 @@ def choose_prompts(start: Initialisation, names: Sequence[str], measure: Callabl
 def _spec(recipe: Recipe, num_classes: int, earlier: Manifest | None) -> NetworkSpec:
     if earlier and earlier.network.model != recipe.model:
         raise FsodError(f"{recipe.weights} is a run of {earlier.network.model}, not {recipe.model}. Leave out --model.")
-    keys = ("proposals", "proposal_candidates", "nms_rounds", "sampled_boxes", "training_proposals")
-    given: dict[str, Any] = {key: value for key in keys if (value := getattr(recipe, key)) is not None}
-    if recipe.size:
-        given |= recipe.size._asdict()
-    if "tiles" in recipe.model_fields_set:
-        given |= {"tile_rows": recipe.tiles.height, "tile_columns": recipe.tiles.width}
-    spec = fresh = NetworkSpec(recipe.model, num_classes)
-    if earlier:  # its network carries over, but not how it was trained
-        spec = replace(earlier.network, sampled_boxes=fresh.sampled_boxes, training_proposals=fresh.training_proposals)
-    return replace(spec, num_classes=num_classes, classifier=recipe.classifier, **given)
+    spec = earlier.network if earlier else recipe.family.spec(recipe.model, num_classes)
+    height, width = recipe.size or (spec.height, spec.width)
+    spec = replace(spec, num_classes=num_classes, classifier=recipe.classifier, height=height, width=width)
+    return spec.with_settings(recipe.family_settings)
 
 
 def _inherit(

@@ -20,7 +20,7 @@ from ..errors import FsodError
 from ..evaluation import check_scorable, compare_classes
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
-from .recipe import Recipe, make_recipe, read_settings
+from .recipe import Recipe, make_recipe, read_settings, with_current_keys
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class Job:
     out: Path
     device: str | None
     overwrite: bool
+    devices: int | None = None  # processes to train in; None leaves that to torchrun
 
 
 def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Flags over the recipe file, over what an earlier run in `weights` was. A flag that is None was not given."""
     from_file = read_settings(config) if config else {}
-    settings = {key: value for source in (from_file, flags) for key, value in source.items() if value is not None}
+    settings = with_current_keys(from_file, config) | with_current_keys(flags)
     where = f"{config} and the flags" if config else "the settings"
     weights = settings.get("weights")
     if isinstance(weights, str | os.PathLike) and is_run(Path(weights)):
@@ -90,7 +91,10 @@ def plan(
     settings: Mapping[str, Any],
     device: str | None,
     overwrite: bool,
+    devices: int | None = None,
 ) -> Job:
+    if devices is not None and (type(devices) is not int or devices < 1):
+        raise FsodError(f"devices is how many GPUs to train on, such as 2; got {devices!r}.")
     recipe = make_recipe(settings)
     out = out.resolve()
     check_destination(out, overwrite)
@@ -105,4 +109,4 @@ def plan(
         if not set(validation.names) & set(shots.names):
             raise FsodError(f"--val {validation.source} has none of the classes of {shots.source}. Check their names.")
         compare_classes(shots.names, validation)
-    return Job(settings, recipe, shots, validation, out, device, overwrite)
+    return Job(settings, recipe, shots, validation, out, device, overwrite, devices)

@@ -1,160 +1,110 @@
-"""AdamW with a warm-up and a cosine, for any network and any set of its parts."""
+"""AdamW with a warm-up and a cosine, for any network and any set of its parts, on one device or several."""
 
 import hashlib
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import islice
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import FsodError
-from ..models import mixed_precision, repeatable
+from ..models import Loss, Network, mixed_precision, repeatable, tensors_key
+from ..prefetching import prefetch
 from ..progress import log, track
 from .checkpoints import Checkpoints
-from .losses import LossComputer
-from .prefetching import prefetch
+from .comm import Comm
+from .losses import Input, LossComputer
+from .negatives.masks import ClassMask
+from .recipe import Recipe
 from .sampling import batches, repeat_factors
-
-# The values of the trained parameters, in `Trainer.parameters`' order.
-State = list[Tensor]
+from .state import State, applied, state_of, trained_parameters
 
 _GOOD_STATE_EVERY = 20
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
+
+# Per name, such as loss_cls, total_loss and lr: the value at every step.
+LossHistory = dict[str, list[float]]
+
+
+class Trained(NamedTuple):
+    states: dict[int, State]  # at each of the stops
+    history: LossHistory
 
 
 class Diverged(FsodError):
-    """The loss is not finite. The network has been put back to `good_step`."""
+    """The loss is not finite. `state` is that of `good_step`."""
 
-    def __init__(self, step: int, good_step: int, learning_rate: float) -> None:
+    def __init__(self, step: int, good_step: int, state: State, learning_rate: float) -> None:
         super().__init__(
             f"The loss is not finite at step {step}. Lower learning_rate (now {learning_rate:g}) in a --config recipe."
         )
-        self.good_step = good_step
+        self.good_step, self.state = good_step, state
 
 
-class Trainer:
-    """Trains the recipe's parts, any number of times, always from the values that they have now."""
+def train(
+    compute: LossComputer,
+    masks: Sequence[ClassMask],
+    images: Sequence[int],
+    *,
+    steps: int,
+    stops: Collection[int],
+    checkpoints: Checkpoints,
+    comm: Comm,
+    title: str,
+) -> Trained:
+    """Follow a schedule of `steps` on `images`, up to the last of `stops`. The network is left as it was."""
+    network, recipe, device, last = compute.network, compute.recipe, compute.device, max(stops)
+    model: nn.Module = _Objective(compute, recipe.l2_sp / len(images))
+    if comm.world_size > 1:
+        model = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = _optimizer(network, recipe)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps, recipe.warmup_steps))
+    scaler = torch.GradScaler(device.type, init_scale=2.0**10, enabled=device.type == "cuda")
+    stateful: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
 
-    def __init__(self, lessons: LossComputer, checkpoints: Checkpoints) -> None:
-        self._lessons = lessons
-        self._checkpoints = checkpoints
-        self._recipe = recipe = lessons.recipe
-        parts = lessons.network.parts()
-        self._parts = {name: values for name, values in parts.items() if name in recipe.parts}
-        self.parameters = [parameter.requires_grad_() for values in self._parts.values() for parameter in values]
-        self.start = self.state()
+    key = _fingerprint(compute, masks, images, steps, stops)
+    stored = comm.on_main(lambda: checkpoints.load(key)) or {"step": 0, "now": {}, "states": {}, "history": {}}
+    first, history = stored["step"], stored["history"]
+    states = {stop: {name: one.to(device) for name, one in state.items()} for stop, state in stored["states"].items()}
+    if first:
+        log.info("Going on from step %d of an interrupted training.", first)
+        for name, part in stateful.items():
+            part.load_state_dict(stored[name])
 
-    def state(self) -> State:
-        return [parameter.detach().clone() for parameter in self.parameters]
+    loader = _loader(compute, masks, images, range(first, last), comm)
+    with applied(network, stored["now"]), repeatable(device):
+        good_step, good = first, state_of(network)
+        for step, micro_batches in track(enumerate(loader, first), title, last - first, lambda: _status(history)):
+            losses = _backward(model, micro_batches, scaler, comm)
+            if not math.isfinite(losses["total_loss"]):
+                raise Diverged(step + 1, good_step, good, recipe.learning_rate)
+            if step - good_step >= _GOOD_STATE_EVERY:
+                good_step, good = step, state_of(network)
+            for name, value in (
+                losses | {"lr": recipe.learning_rate * schedule(step, steps, recipe.warmup_steps)}
+            ).items():
+                history.setdefault(name, []).append(float(f"{value:.5g}"))
 
-    @torch.no_grad()
-    def apply(self, state: State, strength: float = 1) -> None:
-        """Put the network at `strength` times the way from its start to `state`."""
-        for parameter, start, end in zip(self.parameters, self.start, state, strict=True):
-            parameter.copy_(torch.lerp(start, end, strength))
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_value_(network.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+            optimizer.zero_grad()
 
-    def fit(self, images: Sequence[int], steps: int, stops: Collection[int], title: str) -> dict[int, State]:
-        """Follow a schedule of `steps` up to the last of `stops`, and return the state at each of those."""
-        lessons, recipe, device = self._lessons, self._recipe, self._lessons.device
-        samples = [lessons.dataset.samples[image] for image in images]
-        by_image = [lessons.views(image) for image in images]
-        views = [view for some in by_image for view in some]
-        factors = repeat_factors(samples, len(lessons.dataset.categories), recipe.repeat_threshold)
-        size = recipe.batch if recipe.trains_trunk else min(recipe.batch, len(views))
-        order = batches(np.repeat(factors, [len(some) for some in by_image]), size, recipe.seed)
+            if step + 1 in stops:
+                states[step + 1] = state_of(network)
+            if not comm.rank and checkpoints.due(finished=step + 1 == last):
+                progress = {"step": step + 1, "now": state_of(network), "states": states, "history": history}
+                checkpoints.save(key, progress | {name: part.state_dict() for name, part in stateful.items()})
 
-        self.apply(self.start)
-        rates = [recipe.part_rates.get(name, recipe.learning_rate) for name in self._parts]
-        groups = [{"params": values} for values in self._parts.values()]
-        optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
-        key = self._fingerprint(images, steps, stops)
-        done, states, scale = self._restore(key, optimizer, stops)
-        scaler = torch.GradScaler(device.type, init_scale=scale, enabled=device.type == "cuda")
-        good_step, good, last = done, self.state(), max(stops)
-
-        loaded = prefetch(
-            lambda drawn: lessons.load(
-                [views[row] for row in drawn[1]], np.random.default_rng([recipe.seed, drawn[0]])
-            ),
-            enumerate(islice(order, done, last), done),
-        )
-        with repeatable(device):
-            for step, batch in track(enumerate(loaded, done), title, last - done):
-                with mixed_precision(device):
-                    losses = lessons.losses(batch)
-                loss = torch.stack([loss.mean for loss in losses.values()]).sum() + self._penalty() / len(images)
-                if not torch.isfinite(loss):
-                    self.apply(good)
-                    raise Diverged(step + 1, good_step, recipe.learning_rate)
-                if step - good_step >= _GOOD_STATE_EVERY:
-                    good_step, good = step, self.state()
-
-                for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                    group["lr"] = rate * schedule(step, steps, recipe.warmup_steps)
-                scaler.scale(loss).backward()
-                scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_value_(self.parameters, 1.0)
-                scaler.step(optimizer)
-                scaler.update()
-                optimizer.zero_grad()
-                if step + 1 in stops:
-                    states[step + 1] = self.state()
-                if self._checkpoints.due(finished=step + 1 == last):
-                    self._store(key, optimizer, step + 1, states, scaler.get_scale())
-
-        if not all(tensor.isfinite().all() for tensor in states[last]):
-            self.apply(good)
-            raise Diverged(last, good_step, recipe.learning_rate)
-        return states
-
-    def _penalty(self) -> Tensor | float:
-        """Half the squared distance from the start, which keeps the network close to zero-shot."""
-        if not self._recipe.penalty:
-            return 0.0
-        squares = [(now - start).square().sum() for now, start in zip(self.parameters, self.start, strict=True)]
-        return self._recipe.penalty / 2 * torch.stack(squares).sum()
-
-    def _fingerprint(self, images: Sequence[int], steps: int, stops: Collection[int]) -> str:
-        lessons = self._lessons
-        digest = hashlib.sha256(f"{self._recipe!r} {lessons.network.base} {steps} {sorted(stops)}".encode())
-        for image in images:
-            sample, evidence = lessons.dataset.samples[image], lessons.evidence[image]
-            digest.update(f"{sample.id!r} {sample.path.stat().st_mtime_ns}".encode())
-            for array in (sample.boxes, sample.classes, sample.crowd, *vars(evidence).values()):
-                digest.update(array.tobytes())
-        tensors = lessons.network.state_dict()
-        for name in sorted(lessons.network.task_tensors()):
-            digest.update(tensors[name].cpu().numpy().tobytes())
-        return digest.hexdigest()[:32]
-
-    def _store(
-        self, key: str, optimizer: torch.optim.Optimizer, done: int, states: dict[int, State], scale: float
-    ) -> None:
-        tensors = {"done": torch.tensor(done), "scale": torch.tensor(scale)}
-        for index, parameter in enumerate(self.parameters):
-            tensors[f"now.{index}"] = parameter
-            tensors |= {f"{stop}.{index}": state[index] for stop, state in states.items()}
-            tensors |= {f"{name}.{index}": value for name, value in optimizer.state[parameter].items()}
-        self._checkpoints.save(key, tensors)
-
-    def _restore(
-        self, key: str, optimizer: torch.optim.Optimizer, stops: Collection[int]
-    ) -> tuple[int, dict[int, State], float]:
-        """The steps already done, the states at the stops among them, and the loss scale."""
-        stored = self._checkpoints.load(key)
-        if stored is None:
-            return 0, {}, 2.0**10
-        stored = {name: tensor.to(self._lessons.device, copy=True) for name, tensor in stored.items()}
-        done, indices = int(stored["done"]), range(len(self.parameters))
-        log.info("Going on from step %d of an interrupted training.", done)
-        self.apply([stored[f"now.{index}"] for index in indices])
-        for index, parameter in enumerate(self.parameters):
-            if f"step.{index}" in stored:
-                optimizer.state[parameter] = {name: stored[f"{name}.{index}"] for name in _MOMENTS}
-        states = {stop: [stored[f"{stop}.{index}"] for index in indices] for stop in stops if stop <= done}
-        return done, states, float(stored["scale"])
+    if not all(tensor.isfinite().all() for tensor in states[last].values()):
+        raise Diverged(last, good_step, good, recipe.learning_rate)
+    return Trained(states, history)
 
 
 def schedule(step: int, steps: int, warmup: int) -> float:
@@ -163,3 +113,95 @@ def schedule(step: int, steps: int, warmup: int) -> float:
     if step < warmup:
         return (step + 1) / (warmup + 1)
     return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+
+
+class _MicroBatch(NamedTuple):
+    inputs: list[Input]
+    share: float  # of the step's images, that all processes together have in this pass
+    idle: bool  # this process has none of them, and only takes part in the exchange of gradients
+
+
+class _Objective(nn.Module):
+    """The losses as a module's output, as DistributedDataParallel needs them."""
+
+    def __init__(self, compute: LossComputer, l2_sp: float) -> None:
+        super().__init__()
+        self.network, self._compute, self._l2_sp = compute.network, compute, l2_sp
+        self._start = state_of(self.network) if l2_sp else {}
+
+    def forward(self, inputs: Sequence[Input]) -> dict[str, Loss]:
+        with mixed_precision(self._compute.device):
+            losses = self._compute(inputs)
+        if self._l2_sp:  # half the squared distance from the start, which keeps the network close to zero-shot
+            now = trained_parameters(self.network)
+            squares = torch.stack([(now[name] - start).square().sum() for name, start in self._start.items()])
+            losses["loss_l2_sp"] = Loss(self._l2_sp / 2 * squares.sum(), 1)
+        return losses
+
+
+def _backward(
+    model: nn.Module, micro_batches: Sequence[_MicroBatch], scaler: torch.GradScaler, comm: Comm
+) -> dict[str, float]:
+    """Accumulate one step's gradients, and return its losses. Each is normalised over all the processes."""
+    shares = []
+    for batch in micro_batches:
+        later = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
+        with cast(DistributedDataParallel, model).no_sync() if later else nullcontext():
+            losses: dict[str, Loss] = model(batch.inputs)
+            totals = torch.stack([loss.total for loss in losses.values()]) * (not batch.idle)
+            counts = torch.stack([torch.as_tensor(loss.normaliser).to(totals) for loss in losses.values()])
+            shares.append(batch.share * totals / comm.all_reduce(counts * (not batch.idle)).clamp(min=1))
+            scaler.scale(comm.world_size * shares[-1].sum()).backward()  # the processes' gradients are averaged
+    means = comm.all_reduce(torch.stack(shares).sum(dim=0)).tolist()
+    return dict(zip(losses, means, strict=True)) | {"total_loss": sum(means)}
+
+
+def _loader(
+    compute: LossComputer, masks: Sequence[ClassMask], images: Sequence[int], steps: range, comm: Comm
+) -> Iterator[list[_MicroBatch]]:
+    """This process's part of each step's batch. The batch depends on the seed and the step alone."""
+    recipe, by_image = compute.recipe, [compute.views(image) for image in images]
+    views = [view for some in by_image for view in some]
+    samples = [compute.dataset.samples[image] for image in images]
+    factors = repeat_factors(samples, len(compute.dataset.categories), recipe.repeat_threshold)
+    size = recipe.batch_size if recipe.trains_trunk else min(recipe.batch_size, len(views))
+    order = batches(np.repeat(factors, [len(some) for some in by_image]), size, recipe.seed)
+    passes = min(recipe.accumulation_steps, size)
+
+    def load(drawn: tuple[int, list[int]]) -> list[_MicroBatch]:
+        step, rows = drawn
+        batch = compute.draw([views[row] for row in rows], masks, np.random.default_rng([recipe.seed, step]))
+        parts = [
+            (part, part[comm.rank :: comm.world_size]) for part in (batch[first::passes] for first in range(passes))
+        ]
+        return [_MicroBatch(compute.load(own or part[:1]), len(part) / size, not own) for part, own in parts]
+
+    return prefetch(load, enumerate(islice(order, steps.start, steps.stop), steps.start))
+
+
+def _optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
+    groups = [
+        {"params": parameters, "lr": recipe.part_rates.get(name, recipe.learning_rate)}
+        for name, parameters in network.parts().items()
+        if name in recipe.parts
+    ]
+    return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+
+
+def _status(history: LossHistory) -> str:
+    recent = history.get("total_loss", [])[-20:]
+    return f"loss {np.mean(recent):.3g}" if recent else ""
+
+
+def _fingerprint(
+    compute: LossComputer, masks: Sequence[ClassMask], images: Sequence[int], steps: int, stops: Collection[int]
+) -> str:
+    network, tensors = compute.network, compute.network.state_dict()
+    task = tensors_key(tensors[name] for name in network.task_tensors())
+    digest = hashlib.sha256(f"{compute.recipe!r} {network.base} {task} {steps} {sorted(stops)}".encode())
+    for image in images:
+        sample = compute.dataset.samples[image]
+        digest.update(f"{sample.id!r} {sample.path.stat().st_mtime_ns}".encode())
+        for array in (sample.boxes, sample.classes, sample.crowd, *vars(masks[image]).values()):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:32]

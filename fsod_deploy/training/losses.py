@@ -20,49 +20,51 @@ from .recipe import Recipe
 _MEMORY_BYTES = 1_000_000_000
 
 
-class Batch(NamedTuple):
-    views: Sequence[View]
-    images: list[Prepared]  # only where the trunk runs at every step
-    random: np.random.Generator
+class Input(NamedTuple):
+    """One view in one step, with all that is random about it already drawn."""
+
+    view: View
+    mask: ClassMask
+    seed: int  # for the head's sampling
+    image: Prepared | None = None  # only where the trunk runs at every step
 
 
 class LossComputer(ABC):
-    """`evidence` has one entry per image, and may be replaced between trainings."""
-
-    evidence: Sequence[ClassMask]
-
     def __init__(self, network: Network, dataset: Dataset, recipe: Recipe) -> None:
         self.network = network
         self.dataset = dataset
         self.recipe = recipe
         self.device = next(network.parameters()).device
-        self._draw = None
+        self._federated = None
         if recipe.negatives in ("fed", "inverse-fed"):
-            self._draw = FederatedDraw(image_counts(dataset), recipe.subset_size, recipe.negatives == "inverse-fed")
+            self._federated = FederatedDraw(image_counts(dataset), recipe.subset_size, recipe.negatives != "fed")
 
     @abstractmethod
     def views(self, image: int) -> list[View]:
         """What one epoch shows of an image."""
 
-    def load(self, views: Sequence[View], random: np.random.Generator) -> Batch:
-        """A step's work that needs no network, for another thread. All of a step's randomness comes from `random`."""
-        return Batch(views, [], random)
+    def draw(self, views: Sequence[View], masks: Sequence[ClassMask], random: np.random.Generator) -> list[Input]:
+        """A step's whole batch, so that it is the same however it is then divided. `masks` has one per image."""
+        drawn = [masks[view.image] for view in views]
+        if self._federated:
+            extra = [self._federated(self.dataset.samples[view.image], random) for view in views]
+            drawn = [replace(mask, negatives=mask.negatives | more) for mask, more in zip(drawn, extra, strict=True)]
+        return list(map(Input, views, drawn, random.integers(2**63, size=len(views)).tolist()))
+
+    def load(self, inputs: Sequence[Input]) -> list[Input]:
+        """The work that needs no network, for another thread."""
+        return list(inputs)
 
     @abstractmethod
-    def losses(self, batch: Batch) -> dict[str, Loss]:
-        """One step's named losses."""
+    def __call__(self, inputs: Sequence[Input]) -> dict[str, Loss]: ...
 
-    def _target(self, view: View, size: Size, random: np.random.Generator | None = None) -> Target:
-        sample, evidence = self.dataset.samples[view.image], self.evidence[view.image]
-        if self._draw and random:
-            evidence = replace(evidence, negatives=evidence.negatives | self._draw(sample, random))
-        return target_in(view, sample, evidence, size).to(self.device)
+    def _target(self, one: Input, size: Size) -> Target:
+        return target_in(one.view, self.dataset.samples[one.view.image], one.mask, size).to(self.device)
 
     def _head_losses(
-        self, examples: Sequence[Features], targets: Sequence[Target], random: np.random.Generator
+        self, examples: Sequence[Features], targets: Sequence[Target], inputs: Sequence[Input]
     ) -> dict[str, Loss]:
-        generator = torch.Generator().manual_seed(int(random.integers(2**63)))
-        return self.network.head.losses(examples, targets, [generator] * len(targets))
+        return self.network.head.losses(examples, targets, [torch.Generator().manual_seed(one.seed) for one in inputs])
 
 
 class CachedLossComputer(LossComputer):
@@ -75,21 +77,19 @@ class CachedLossComputer(LossComputer):
     def views(self, image: int) -> list[View]:
         return fixed_views(image, self.dataset.samples[image], self.recipe)
 
-    def losses(self, batch: Batch) -> dict[str, Loss]:
-        views, _, random = batch
-        examples, sizes = zip(*map(self._prepared, views), strict=True)
-        targets = [self._target(view, size, random) for view, size in zip(views, sizes, strict=True)]
-        return self._head_losses(examples, targets, random)
+    def __call__(self, inputs: Sequence[Input]) -> dict[str, Loss]:
+        examples, sizes = zip(*map(self._prepared, inputs), strict=True)
+        return self._head_losses(examples, list(map(self._target, inputs, sizes)), inputs)
 
-    def _prepared(self, view: View) -> tuple[Features, Size]:
-        if view in self._kept:
-            return self._kept[view]
-        image = render(view, self.dataset.samples[view.image], self.network.canvas)
+    def _prepared(self, one: Input) -> tuple[Features, Size]:
+        if one.view in self._kept:
+            return self._kept[one.view]
+        image = render(one.view, self.dataset.samples[one.view.image], self.network.canvas)
         with torch.no_grad():
-            example = self.network.head.prepare(self._cache.features(image), self._target(view, image.size))
+            example = self.network.head.prepare(self._cache.features(image), self._target(one, image.size))
         self._room -= sum(tensor.nbytes for tensor in example.values())
         if self._room >= 0:
-            self._kept[view] = example, image.size
+            self._kept[one.view] = example, image.size
         return example, image.size
 
 
@@ -97,19 +97,22 @@ class LiveLossComputer(LossComputer):
     def views(self, image: int) -> list[View]:
         return [View(image)]
 
-    def load(self, views: Sequence[View], random: np.random.Generator) -> Batch:
-        network, samples = self.network, self.dataset.samples
-        views = [random_view(view.image, samples[view.image], self.recipe, network.canvas, random) for view in views]
-        canvas = crop_canvas(self.recipe, network.canvas)
-        return Batch(views, [render(view, samples[view.image], canvas) for view in views], random)
+    def draw(self, views: Sequence[View], masks: Sequence[ClassMask], random: np.random.Generator) -> list[Input]:
+        samples, canvas = self.dataset.samples, self.network.canvas
+        views = [random_view(view.image, samples[view.image], self.recipe, canvas, random) for view in views]
+        return super().draw(views, masks, random)
 
-    def losses(self, batch: Batch) -> dict[str, Loss]:
-        network, (views, images, random) = self.network, batch
-        targets = [self._target(view, image.size, random) for view, image in zip(views, images, strict=True)]
+    def load(self, inputs: Sequence[Input]) -> list[Input]:
+        canvas = crop_canvas(self.recipe, self.network.canvas)
+        return [one._replace(image=render(one.view, self.dataset.samples[one.view.image], canvas)) for one in inputs]
+
+    def __call__(self, inputs: Sequence[Input]) -> dict[str, Loss]:
+        network, images = self.network, [one.image for one in inputs if one.image]
+        targets = [self._target(one, image.size) for one, image in zip(inputs, images, strict=True)]
         features = network.trunk.training_features(*trunk_inputs(images, self.device))
         rows = {name: tensor.split(1) for name, tensor in features.items()}
         examples = [
             network.head.prepare({name: pieces[row] for name, pieces in rows.items()}, target)
             for row, target in enumerate(targets)
         ]
-        return network.trunk.losses(features, targets) | self._head_losses(examples, targets, random)
+        return network.trunk.losses(features, targets) | self._head_losses(examples, targets, inputs)

@@ -1,24 +1,35 @@
-"""Every setting of a run, and each family's defaults. docs/recipes.md explains the keys."""
+"""Every setting of a run. docs/recipes.md explains the keys."""
 
 import difflib
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from ..data import YAML_NULLS, LabelMapping, Size, load_yaml
 from ..errors import FsodError
-from ..models import DEFAULT_MODEL, FAMILIES, PARTS, TRUNK_PARTS
+from ..models import DEFAULT_MODEL, FAMILIES, ModelFamily, Sides, family_of, model_names
 from ..progress import log
 
 MAX_SIDE = 4096
 # Values of the path-like keys that are not paths.
 _KEYWORDS = re.compile(r"official|imagenet|zero-shot|naive|hf:.*")
+_RELEASED_KEYS = {"batch": "batch_size", "mirror": "hflip", "turns": "rot90", "penalty": "l2_sp"}
 
 
 def _text(value: object) -> object:
@@ -33,13 +44,6 @@ def _words(value: object) -> object:
     return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
 
 
-def _sides(value: object) -> object:
-    sides = re.split(r"\s*[xX\u00d7]\s*", value.strip()) if isinstance(value, str) else value
-    if not isinstance(sides, list | tuple) or len(sides) != 2:
-        raise ValueError("write it as HEIGHTxWIDTH, such as 640x640")
-    return sides
-
-
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_several), Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_several)]
@@ -49,6 +53,8 @@ Rate = Annotated[float, Field(gt=0)]
 
 
 class Recipe(BaseModel):
+    """The keys that all families have. `make_recipe` adds those in their records."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
     # The network
@@ -57,11 +63,7 @@ class Recipe(BaseModel):
     class_vectors: Text | None = None
     prompts: dict[str, Texts] = {}
     classifier: Literal["text", "linear", "cosine"] = "text"
-    size: Annotated[Size, BeforeValidator(_sides)] | None = None
-    tiles: Annotated[Size, BeforeValidator(_sides)] = Size(1, 1)
-    proposals: int | None = Field(None, ge=1, le=3840)
-    proposal_candidates: int | None = Field(None, ge=1, le=3840)
-    nms_rounds: int | None = Field(None, ge=1, le=1024)
+    size: Annotated[Size, Sides()] | None = None
 
     # Its detections
     candidates: int = Field(2048, ge=1, le=3840)  # TensorRT's TopK stops at 3840
@@ -85,24 +87,23 @@ class Recipe(BaseModel):
     mask: Literal["image", "region"] = "image"
 
     # The views
-    mirror: bool = True
+    hflip: bool = True
     zoom_views: int = Field(0, ge=0, le=64)
     crop: int | None = Field(None, ge=64, le=MAX_SIDE, multiple_of=32)
-    turns: bool = False
+    rot90: bool = False
     scale_jitter: float = Field(1, ge=1, le=10)
 
     # The optimiser
-    train: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("projection", "box")
+    train: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("all",)
     steps: int = Field(200, ge=0)
-    batch: Count = 4
+    batch_size: Count = 4  # of one step, over all devices
+    accumulation_steps: Count = 1
     learning_rate: Rate = 2e-5
     part_rates: dict[str, Rate] = {}
     warmup_steps: int = Field(10, ge=0)
     weight_decay: float = Field(1e-4, ge=0)
-    penalty: float = Field(0, ge=0)
+    l2_sp: float = Field(0, ge=0)
     repeat_threshold: Share = 0
-    sampled_boxes: int | None = Field(None, ge=4)
-    training_proposals: Count | None = None
 
     # Selection
     folds: int = Field(2, ge=0, le=10)
@@ -113,8 +114,8 @@ class Recipe(BaseModel):
     @field_validator("model")
     @classmethod
     def _known_model(cls, name: str) -> str:
-        if name not in FAMILIES:
-            raise ValueError(f"choose from {', '.join(FAMILIES)}")
+        if name not in model_names():
+            raise ValueError(f"choose from {', '.join(model_names())}")
         return name
 
     @field_validator("size")
@@ -126,12 +127,11 @@ class Recipe(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        family = FAMILIES[self.model]
         named = () if self.train in (("all",), ("auto",)) else self.train
         for part in (*named, *self.part_rates):
-            if part not in PARTS[family]:
+            if part not in self.family.parts:
                 raise ValueError(
-                    f"{self.model} has no part {part!r}. --train takes any of {', '.join(PARTS[family])}, "
+                    f"{self.model} has no part {part!r}. --train takes any of {', '.join(self.family.parts)}, "
                     "or all or auto alone"
                 )
         if self.folds == 1:
@@ -142,12 +142,26 @@ class Recipe(BaseModel):
             raise ValueError(f"a {self.classifier} classifier uses no class vectors or prompts. Leave them out")
         if self.class_vectors and self.prompts:
             raise ValueError("class_vectors replace the text encoder, so prompts have no effect. Give one of them")
-        if not all(1 <= count <= 4 for count in self.tiles):
-            raise ValueError("tiles takes from 1x1 to 4x4")
-        for key in sorted(self.model_fields_set & _FOREIGN_KEYS[family]):
+        foreign = type(self).model_fields.keys() - Recipe.model_fields.keys() - self.family.settings.keys()
+        for key in sorted(foreign if self.family.any_canvas else {*foreign, "crop"}):
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} does not apply to {self.model}. Leave it out")
         return self
+
+    @property
+    def family(self) -> ModelFamily:
+        return family_of(self.model)
+
+    @property
+    def family_settings(self) -> dict[str, Any]:
+        """Those of the family's own keys that are set."""
+        given = self.family.settings.keys() & self.model_fields_set
+        return {key: value for key in given if (value := getattr(self, key)) is not None}
+
+    def to_json(self) -> dict[str, Any]:
+        """For a run's record, where a key also stands under its released name."""
+        settings = self.model_dump(mode="json")
+        return settings | {old: settings[new] for old, new in _RELEASED_KEYS.items()}
 
     @property
     def label_mapping(self) -> LabelMapping:
@@ -155,69 +169,33 @@ class Recipe(BaseModel):
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return PARTS[FAMILIES[self.model]] if self.train == ("all",) else self.train
+        return self.family.parts if self.train == ("all",) else self.train
 
     @property
     def trains_trunk(self) -> bool:
-        return not TRUNK_PARTS.isdisjoint(self.parts)
-
-
-_FOREIGN_KEYS = {
-    "detic": {"tiles"},
-    "owl": {"proposals", "proposal_candidates", "nms_rounds", "crop", "sampled_boxes", "training_proposals"},
-}
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "detic": {},
-    "owl": {
-        "train": ("classifier", "box"),
-        "steps": 200,
-        "batch": 16,
-        "learning_rate": 0.05,
-        "part_rates": {"backbone": 2e-6, "last-blocks": 1e-5, "projection": 1e-5},
-        "weight_decay": 0,
-        "penalty": 1,
-        "teacher_threshold": 0.1,
-        "teacher_recall": 0.5,
-        "mask": "region",
-        "folds": 3,
-        "strengths": (0.5, 1.5),
-    },
-}
-# Training the trunk costs a pass per image and step: too much to repeat for every fold.
-_TRUNK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "detic": {"folds": 0, "steps": 600, "sampled_boxes": 128, "training_proposals": 256},
-    "owl": {"folds": 0, "steps": 200, "batch": 2},
-}
-_IMAGENET_DEFAULTS: dict[str, Any] = {
-    "train": ("all",),
-    "steps": 1000,
-    "learning_rate": 3e-4,
-    "warmup_steps": 50,
-    "turns": True,
-    "scale_jitter": 1.2,
-    "sampled_boxes": 16,
-    "training_proposals": 64,
-}
-# The score above which a run answers, until held-out labels give a better one.
-DEFAULT_THRESHOLDS = {"detic": 0.3, "owl": 0.1}
+        return not set(self.family.trunk_parts).isdisjoint(self.parts)
 
 
 def make_recipe(given: Mapping[str, Any], where: object = "the settings") -> Recipe:
     """The model's defaults, under the settings that the user gave."""
+    given = with_current_keys(given, where)
     first = _validate(given, where)
-    family = FAMILIES[first.model]
-    defaults = dict(_FAMILY_DEFAULTS[family])
-    scratch = _IMAGENET_DEFAULTS if first.weights == "imagenet" and family == "detic" else {}
-    train = given.get("train", scratch.get("train", defaults.get("train", first.train)))
-    if first.classifier != "text" and not scratch and family == "detic":  # TFA
-        train = given.get("train", ("classifier", "box"))
-        defaults["part_rates"] = {"classifier": 1e-3}
-    if _validate({"model": first.model, "train": train}, where).trains_trunk:
-        defaults |= _TRUNK_DEFAULTS[family] | scratch
+    defaults_for = partial(first.family.defaults, weights=first.weights, classifier=first.classifier)
+    train = given.get("train", defaults_for(trains_trunk=False)["train"])
+    defaults = defaults_for(trains_trunk=_validate({"model": first.model, "train": train}, where).trains_trunk)
     if "steps" in given:
         defaults["stop_early"] = False
     rates = defaults.get("part_rates", {}) | first.part_rates
     return _validate({**defaults, **given, "train": train, "part_rates": rates}, where)
+
+
+def with_current_keys(settings: Mapping[str, Any], where: object = "the settings") -> dict[str, Any]:
+    """Keys under their names of today, and without those that are None, which stands for not given."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    for old, new in _RELEASED_KEYS.items():
+        if old in given and given.setdefault(new, value := given.pop(old)) != value:
+            raise FsodError(f"In {where}: {old} is another name for {new}, and they differ. Give {new} alone.")
+    return given
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -252,17 +230,28 @@ def _given(value: object) -> object:
     return None if value in YAML_NULLS else value
 
 
+@cache
+def _recipe_type(families: tuple[ModelFamily, ...]) -> type[Recipe]:
+    """With every family's keys, so that one for another model can be named as such. The last family's count."""
+    keys: dict[str, Any] = {
+        key: (setting.annotation | None, setting.default) for one in families for key, setting in one.settings.items()
+    }
+    return create_model("Recipe", __base__=Recipe, **keys)
+
+
 def _validate(settings: Mapping[str, Any], where: object) -> Recipe:
+    kind = _recipe_type(tuple(sorted(FAMILIES, key=lambda one: settings.get("model", DEFAULT_MODEL) in one.models)))
     try:
-        return Recipe.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
-        raise FsodError(f"In {where}: " + " ".join(_explain(problem) for problem in error.errors())) from None
+        problems = (_explain(problem, kind.model_fields) for problem in error.errors())
+        raise FsodError(f"In {where}: {' '.join(problems)}") from None
 
 
-def _explain(problem: Mapping[str, Any]) -> str:
+def _explain(problem: Mapping[str, Any], keys: Iterable[str]) -> str:
     key = ".".join(map(str, problem["loc"]))
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(key.lower(), Recipe.model_fields, n=1)
+        close = difflib.get_close_matches(key.lower(), keys, n=1)
         return f"{key!r} is not a recipe key. " + (f"Did you mean {close[0]!r}?" if close else "See docs/recipes.md.")
     return f"{key} is {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}." if key else f"{reason}."

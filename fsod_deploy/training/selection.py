@@ -5,20 +5,26 @@ the trained ones. One training per fold therefore serves every candidate, and st
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ..data import Dataset, Sample, shared_images
 from ..evaluation import Metrics, score
 from ..runtime import Detections
-from .loop import State, Trainer
+from .loop import LossHistory, Trained
 from .recipe import Recipe
+from .state import State, interpolate
 
-# Finds objects, at threshold 0, with the network as it is at that moment.
-Detect = Callable[[Sequence[Sample]], list[Detections]]
+# Finds objects, at threshold 0, with the network in that state.
+Detect = Callable[[State, Sequence[Sample]], list[Detections]]
+
+
+class Fit(Protocol):
+    def __call__(self, images: Sequence[int], *, steps: int, stops: Collection[int], title: str) -> Trained: ...
+
 
 MAX_HELD_OUT = 300
 # A candidate must beat the recipe's own setting by this many standard errors, kept within this range of AP.
@@ -45,6 +51,8 @@ class Selection:
     held_out: Dataset
     metrics: dict[Candidate, Metrics]
     detections: list[Detections]  # of the chosen candidate, on `held_out`
+    state: State  # of the chosen candidate, trained on all the shots
+    histories: dict[str, LossHistory]  # of each training, by its title
 
 
 def held_out_images(dataset: Dataset, seed: int, limit: int = MAX_HELD_OUT) -> list[int]:
@@ -89,9 +97,8 @@ def held_out_labels(dataset: Dataset, folds: Sequence[Sequence[int]]) -> Dataset
 
 
 def train_and_select(
-    trainer: Trainer, shots: Dataset, validation: Dataset | None, recipe: Recipe, detect: Detect, zero_shot: bool
+    fit: Fit, detect: Detect, start: State, shots: Dataset, validation: Dataset | None, recipe: Recipe, zero_shot: bool
 ) -> Selection:
-    """Leave the network at the best candidate, trained on all of `shots`."""
     candidates = [AS_TRAINED]
     if recipe.stop_early and recipe.steps > 1:
         candidates.append(Candidate(0.5, 1))
@@ -100,38 +107,35 @@ def train_and_select(
     everything = range(len(shots.samples))
     folds = deal_folds(shots, held_out_images(shots, recipe.seed), recipe.folds)
     held_out = held_out_labels(shots, folds)
-    found: dict[Candidate, list[Detections]] = {candidate: [] for candidate in candidates}
-
-    def trial(training: Sequence[int], samples: Sequence[Sample], title: str) -> dict[int, State]:
-        steps = math.ceil(recipe.steps * len(training) / len(everything))
-        states = trainer.fit(training, steps, {candidate.stop(steps) for candidate in found}, title)
-        for candidate, detections in found.items():
-            trainer.apply(states[candidate.stop(steps)], candidate.strength)
-            detections += detect(samples)
-        return states
-
-    states = None
+    trials: dict[str, tuple[Sequence[int], Sequence[Sample]]]  # by title: the images to train on, and to score on
     if validation:
-        source, held_out = "validation", validation
-        states = trial(everything, held_out.samples, "Training")
+        source, held_out, trials = "validation", validation, {"Training": (everything, validation.samples)}
     elif any(held_out.box_counts()):
         source = "cross-validation"
-        for number, fold in enumerate(folds, 1):
-            rest = _outside(shots, fold)
-            trial(rest, subset(shots, fold).samples, f"Cross-validation, fold {number} of {len(folds)}")
+        trials = {
+            f"Cross-validation, fold {number} of {len(folds)}": (_outside(shots, fold), subset(shots, fold).samples)
+            for number, fold in enumerate(folds, 1)
+        }
     else:
         source, held_out = "training", subset(shots, held_out_images(shots, recipe.seed, 24))
-        found = {candidate: [] for candidate in candidates if candidate in (AS_TRAINED, ZERO_SHOT)}
-        states = trial(everything, held_out.samples, "Training")
+        trials = {"Training": (everything, held_out.samples)}
+        candidates = [candidate for candidate in candidates if candidate in (AS_TRAINED, ZERO_SHOT)]
+
+    found: dict[Candidate, list[Detections]] = {candidate: [] for candidate in candidates}
+    histories = {}
+    for title, (images, samples) in trials.items():
+        steps = math.ceil(recipe.steps * len(images) / len(everything))
+        states, histories[title] = fit(images, steps=steps, stops={one.stop(steps) for one in found}, title=title)
+        for candidate, detections in found.items():
+            detections += detect(interpolate(start, states[candidate.stop(steps)], candidate.strength), samples)
 
     metrics = {candidate: score(held_out, detections) for candidate, detections in found.items()}
     chosen = AS_TRAINED if source == "training" else choose(metrics, trusted=source == "validation")
     stop = chosen.stop(recipe.steps)
-    if chosen == ZERO_SHOT:
-        trainer.apply(trainer.start)
-    else:
-        trainer.apply((states or trainer.fit(everything, recipe.steps, {stop}, "Training"))[stop], chosen.strength)
-    return Selection(chosen, source, held_out, metrics, found[chosen])
+    if chosen != ZERO_SHOT and "Training" not in histories:
+        states, histories["Training"] = fit(everything, steps=recipe.steps, stops={stop}, title="Training")
+    state = start if chosen == ZERO_SHOT else interpolate(start, states[stop], chosen.strength)
+    return Selection(chosen, source, held_out, metrics, found[chosen], state, histories)
 
 
 def choose(metrics: Mapping[Candidate, Metrics], trusted: bool) -> Candidate:

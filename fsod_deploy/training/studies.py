@@ -14,7 +14,7 @@ from ..files import sha256_of, write_text
 from ..progress import log
 from ..runs import is_run, read_manifest
 from .job import plan
-from .recipe import make_recipe
+from .recipe import make_recipe, with_current_keys
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"
@@ -43,6 +43,7 @@ class Study:
     settings: Mapping[str, Any]
     novel: Sequence[str] = ()
     device: str | None = None
+    devices: int | None = None
 
     def run(self, shots: Sequence[int], seeds: int, methods: Sequence[str], best_split: bool) -> list[Result]:
         """`best_split` adds, for the last of `methods`, a run on each class's best shots among the seeds."""
@@ -77,10 +78,9 @@ class Study:
             plan(self.train, self.validation, self.out / "runs" / "-", self._settings(METHODS[method][1]), None, False)
         recipe = make_recipe(self._settings({}))
         if "pseudo" in methods:
-            from .negatives.teachers import OWN_TEACHERS, outside_teacher
+            from .negatives.teachers import outside_teachers
 
-            for name in set(recipe.teachers) - set(OWN_TEACHERS):
-                outside_teacher(name, self.train, self.device)
+            outside_teachers(recipe, self.train, self.device)
 
         files = {"train": self.train, "test": self.test, "val": self.validation}
         identity = {
@@ -93,6 +93,7 @@ class Study:
         path = self.out / MANIFEST
         if path.is_file():
             stored = _read(path)
+            stored["settings"] = with_current_keys(stored.get("settings", {}), path)
             changed = [key for key in identity if stored.get(key) != identity[key]]
             if changed and any(map(is_run, self.out.glob("runs/*"))):
                 raise FsodError(f"{self.out} holds a study with other {changed[0]}. Choose another --out.")
@@ -114,7 +115,15 @@ class Study:
         log.info("%s: %s", folder.name, "done before" if is_run(folder) else "training")
         if not is_run(folder):
             finetune(
-                plan(split, self.validation, folder, self._settings({**settings, "seed": seed}), self.device, False)
+                plan(
+                    split,
+                    self.validation,
+                    folder,
+                    self._settings({**settings, "seed": seed}),
+                    self.device,
+                    False,
+                    self.devices,
+                )
             )
         return Result(method, shots, seed, self._scored(folder, self.test, "test"))
 

@@ -5,12 +5,17 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import fsod_deploy
 from fsod_deploy import FsodError
 from fsod_deploy.data.loading import read_dataset
-from tests.export.toy import export_toy
+from fsod_deploy.export import pipeline
+from fsod_deploy.export.repository import writer
+from fsod_deploy.runtime.repository import list_tasks
+from tests.data.support import logged
+from tests.export.toy import encode, export_toy
 from tests.formats.freeze import detections, thaw
 from tests.serving.support import free_server
 from tests.support import run_cli
@@ -47,6 +52,49 @@ def test_a_repository_serves_rolls_back_and_takes_new_tasks(stored):
     export_toy(stored / "repo", "new")
     with free_server(stored / "repo") as server:
         assert_answers(f"{server.grpc_url}/toy", stored, "repo")
+
+
+def test_a_new_task_shares_the_trunk_pass_of_a_stored_one(stored):
+    """The stored first step has other source files than today's."""
+    (old,) = list_tasks(stored / "repo")
+    new = export_toy(stored / "repo", "new", trunk_key="today's key", former_trunk_keys=["second"])
+    assert (new.steps.preprocess, new.steps.trunk) == (old.steps.preprocess, old.steps.trunk)
+    image = np.random.default_rng(0).integers(0, 256, (301, 437, 3), np.uint8)
+    with free_server(stored / "repo") as server, fsod_deploy.load_tasks(server.grpc_url) as tasks:
+        served = tasks.predict(encode(image, "JPEG"), 0)
+    with fsod_deploy.load(stored / "repo" / "new") as today:  # if this differs, raise PREPROCESS_REVISION
+        assert list(served["new"]) == list(served["toy"]) == list(today.predict(encode(image, "JPEG"), 0))
+
+
+def test_a_task_that_cannot_share_says_so(stored, monkeypatch):
+    monkeypatch.setattr(writer, "PREPROCESS_REVISION", 99)
+    with logged() as messages:
+        export_toy(stored / "repo", "new", trunk_key="second")
+    assert "toy decodes images as another release did, so it shares no trunk pass. Export it again." in messages
+
+
+def test_a_trunk_is_found_under_the_key_that_release_0_1_gave_it(stored, monkeypatch):
+    key = "3b190c96dab27dd8e6ec4d35d33c0e3e51862163ac7d81d83e1e3230e18580dc fp32 2"
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            pipeline, "stage_task", lambda *place, **rest: writer.stage_task(*place, **rest | {"trunk_key": key})
+        )
+        fsod_deploy.export(stored / "run", stored / "other", name="old")
+    fsod_deploy.export(stored / "run", stored / "other", name="new")
+    assert [task.trunk_key for task in list_tasks(stored / "other")] == [key, key]
+
+
+def test_a_run_outlives_a_renaming_of_its_base_weights(tiny_run, tmp_path):
+    """New names change the order in which `sha256` reads the tensors."""
+    file = shutil.copytree(tiny_run.path, tmp_path / "run") / "run.json"
+    manifest = json.loads(file.read_text())
+    manifest["base"]["sha256"] = "in another order"
+    file.write_text(json.dumps(manifest))
+    assert detections(file.parent) == detections(tiny_run)
+    manifest["base"]["tensors_key"] = "other values"
+    file.write_text(json.dumps(manifest))
+    with pytest.raises(FsodError, match="now holds others"):
+        fsod_deploy.load(file.parent)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,9 @@ import torch
 
 from fsod_deploy import FsodError
 from fsod_deploy.models.catalog import build_network
-from fsod_deploy.models.spec import NetworkSpec
-from fsod_deploy.runs.feature_cache import FeatureCache, trunk_key
+from fsod_deploy.models.identity import trunk_key
+from fsod_deploy.models.owl.family import OwlSpec
+from fsod_deploy.runs.feature_cache import FeatureCache
 from fsod_deploy.runtime.preprocessing import preprocess
 from tests.data.support import logged
 
@@ -18,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def network(tiny_owl):
-    network = build_network(NetworkSpec("owlvit-b32", 3), tiny_owl)
+    network = build_network(OwlSpec("owlvit-b32", 3), tiny_owl)
     network.passes = []
     network.trunk.register_forward_hook(lambda *_: network.passes.append(1))
     return network
@@ -38,7 +39,7 @@ def test_the_same_pixels_cost_one_pass_and_other_weights_another(folder, network
 
 
 def test_the_key_ignores_the_classes_but_not_the_size(tiny_owl):
-    specs = NetworkSpec("owlvit-b32", 3), NetworkSpec("owlvit-b32", 5, 192, 192), NetworkSpec("owlvit-b32", 3, 96, 192)
+    specs = OwlSpec("owlvit-b32", 3), OwlSpec("owlvit-b32", 5, 192, 192), OwlSpec("owlvit-b32", 3, 96, 192)
     plain, other_classes, other_size = (trunk_key(build_network(spec, tiny_owl)) for spec in specs)
     assert plain == other_classes != other_size
 

@@ -1,9 +1,11 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import normalize
 
 import fsod_deploy
 from fsod_deploy import FsodError
@@ -11,9 +13,10 @@ from fsod_deploy.data.formats.coco_writer import write_coco
 from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.splits import draw_split, keep_classes
 from fsod_deploy.evaluation.evaluator import evaluate
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.trunk import OwlTrunk
-from fsod_deploy.training import checkpoints, finetuning
-from fsod_deploy.training import losses as _lessons
+from fsod_deploy.training import checkpoints, finetuning, losses, selection
 from tests.data.support import logged
 from tests.models.owl.tiny import real_owl
 from tests.training.support import same_tensors, small_detic, stored, tensors, weights_in_use
@@ -51,7 +54,7 @@ def test_real_owlvit_learns_the_drawn_parts(train, workbench):
     test = read_dataset(workbench.with_name("test.json"))
     aps = []
     for steps in (0, 100):
-        with fsod_deploy.load(train(weights=None, shots=8, steps=steps, mirror=False)) as detector:
+        with fsod_deploy.load(train(weights=None, shots=8, steps=steps, hflip=False)) as detector:
             aps.append(evaluate(detector, test).ap)
             assert len(detector.predict(np.full((480, 640, 3), 128, np.uint8))) == 0
     assert aps[1] > aps[0] + 15
@@ -62,7 +65,7 @@ def test_a_seed_repeats_its_result_with_a_cold_cache_or_none(train, tiny_run, tm
     assert not same_tensors(tensors(train(seed=1)), tensors(tiny_run))
     monkeypatch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path))
     monkeypatch.setenv("FSOD_DEPLOY_CACHE_GB", "0")
-    monkeypatch.setattr(_lessons, "_MEMORY_BYTES", 0)
+    monkeypatch.setattr(losses, "_MEMORY_BYTES", 0)
     assert same_tensors(tensors(train()), tensors(tiny_run))
 
 
@@ -114,13 +117,16 @@ def test_a_class_without_boxes_stays_zero_shot(train, workbench, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["cross-validation", "validation"])
-def test_selection_is_never_worse_than_zero_shot_on_its_labels(train, workbench, source):
+def test_the_figures_are_those_of_the_chosen_candidate(train, workbench, source):
     run = train(**{"folds": 2} if source == "cross-validation" else {"val": workbench.with_name("test.json")})
     metrics = stored(run, "metrics")
     assert metrics["measured_on"] == source
     assert {candidate["strength"] for candidate in metrics["candidates"]} == {0, 0.5, 1, 1.5}
-    assert metrics["after"]["ap"] >= metrics["before"]["ap"] - (0 if source == "validation" else 3)
+    aps = {(candidate["steps"], candidate["strength"]): candidate["ap"] for candidate in metrics["candidates"]}
+    assert len(set(aps.values())) == 4
+    assert (metrics["before"]["ap"], metrics["after"]["ap"]) == (aps[6, 0], aps[6, metrics["strength"]])
     if source == "validation":
+        assert metrics["after"]["ap"] >= metrics["before"]["ap"]
         with fsod_deploy.load(run, device="cpu") as detector:
             assert evaluate(detector, read_dataset(workbench.with_name("test.json"))).ap == metrics["after"]["ap"]
 
@@ -155,25 +161,40 @@ def test_tfa_trains_a_new_classifier_and_the_boxes(train, tmp_path, classifier):
     assert changed_parts(train, **settings, classifier=classifier) == {"classifier", "box"}
 
 
-def test_a_prompt_is_chosen_for_each_described_class(train, tiny_run):
+@pytest.mark.parametrize("strength", [0, 0.5, 1.5])
+def test_the_run_is_the_chosen_share_of_the_way_from_zero_shot(train, tiny_run, monkeypatch, strength):
+    monkeypatch.setattr(selection, "choose", lambda *_, **__: selection.Candidate(1, strength))
+    name = "head.classifier.offset"  # zero at the start
+    assert tensors(tiny_run)[name].all()
+    torch.testing.assert_close(tensors(train(folds=2))[name], strength * tensors(tiny_run)[name])
+
+
+@pytest.mark.parametrize(
+    ("aps", "chosen"),
+    [([10, 11.9, 0, 0], "ring + disc + washer"), ([10, 0, 12.1, 0], "disc"), ([10, 13, 0, 14], "washer")],
+)
+def test_the_mean_of_the_prompts_stays_unless_one_is_2_ap_better(train, tiny_owl, monkeypatch, aps, chosen):
+    answers = iter(aps)
+    monkeypatch.setattr(finetuning, "score", lambda *_: SimpleNamespace(per_class={"washer": next(answers)}))
     run = train(prompts={"washer": ["ring", "disc"]})
-    assert run.metrics["prompts"]["washer"] in ("ring + disc + washer", "ring", "disc", "washer")
-    ours, plain = (tensors(each)["head.classifier.queries"] for each in (run, tiny_run))
-    assert (ours == plain).all(dim=1).tolist() == [True, run.metrics["prompts"]["washer"] == "washer", True]
+    assert run.metrics["prompts"] == {"washer": chosen}
+    network = build_network(OwlSpec("owlvit-b32", 3), tiny_owl)
+    each = normalize(torch.from_numpy(network.encode_text(chosen.split(" + "))))
+    torch.testing.assert_close(tensors(run)["head.classifier.queries"][1], normalize(each.mean(dim=0), dim=0))
 
 
 def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypatch):
     expected = tensors(train(steps=9, folds=2))
     monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
-    calls, losses = [], _lessons.CachedLossComputer.losses
+    calls, compute = [], losses.CachedLossComputer.__call__
 
     def counting(*arguments):
         calls.append(1)
         if len(calls) == 14:
             raise KeyboardInterrupt
-        return losses(*arguments)
+        return compute(*arguments)
 
-    monkeypatch.setattr(_lessons.CachedLossComputer, "losses", counting)
+    monkeypatch.setattr(losses.CachedLossComputer, "__call__", counting)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", steps=9, folds=2)
     assert not (tmp_path / "run").exists()
@@ -198,7 +219,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
         ({"class_vectors": __file__}, "cannot be read"),
         ({"shot": 3}, "Did you mean 'shots'"),
         ({"classifier": "linear", "train": "box"}, "Add classifier to --train"),
-        ({"device": "gpu"}, "cpu or cuda"),
+        ({"device": "gpu"}, "cpu, cuda or cuda:N"),
     ],
 )
 def test_bad_settings_are_refused_and_leave_nothing(train, tmp_path, settings, message):
@@ -212,7 +233,7 @@ def test_a_gpu_trains_in_mixed_precision_and_repeats_its_result(train, tmp_path)
     for settings in ({}, small_detic(tmp_path)):
         first, second = (tensors(train(**settings, device="cuda")) for _ in range(2))
         assert same_tensors(first, second)
-        assert not same_tensors(first, tensors(train(**settings | {"steps": 0})))
+        assert "box" in changed_parts(train, **settings, device="cuda")
 
 
 def test_validation_data_may_lack_a_described_class(train, workbench, tmp_path):

@@ -17,11 +17,9 @@ DATA = dataset([sample(0, [0], absent=[3]), sample(1, [1, 2, 3])], "abcd")
 
 def first_image(*teachers, **settings):
     recipe = make_recipe({"teachers": [str(number) for number in range(len(teachers))]} | settings)
-    asked = {
-        str(number): lambda found=found: [detections(*found), detections()] for number, found in enumerate(teachers)
-    }
-    evidence, record = assign_negatives(DATA, recipe, asked)
-    return evidence[0], record["images"][0]
+    asked = {str(number): [detections(*found), detections()] for number, found in enumerate(teachers)}
+    masks, record = assign_negatives(DATA, recipe, asked)
+    return masks[0], record["images"][0]
 
 
 def test_pseudo_negatives_are_what_the_teacher_does_not_see_and_declared_ones_always_count():
@@ -30,8 +28,8 @@ def test_pseudo_negatives_are_what_the_teacher_does_not_see_and_declared_ones_al
 
 
 def test_a_region_mask_spares_only_the_suspected_place():
-    evidence, record = first_image([("a", 0.9, THERE), ("b", 0.5, HERE), ("d", 0.9, HERE)], mask="region")
-    assert evidence.negatives.tolist() == [False, True, True, True]
+    masks, record = first_image([("a", 0.9, THERE), ("b", 0.5, HERE), ("d", 0.9, HERE)], mask="region")
+    assert masks.negatives.tolist() == [False, True, True, True]
     assert record["regions"] == [{"label": "b", "box": HERE}]
 
 
@@ -50,8 +48,8 @@ def test_the_fixed_negatives_of_the_other_methods(method, expected):
 
 
 def test_a_class_without_boxes_counts_nowhere():
-    (evidence,) = class_masks(dataset([sample(0, [0, 1], absent=[2])]), "naive")
-    assert (evidence.negatives[2], evidence.partial[2]) == (False, True)
+    (masks,) = class_masks(dataset([sample(0, [0, 1], absent=[2])]), "naive")
+    assert (masks.negatives[2], masks.partial[2]) == (False, True)
 
 
 def test_a_shy_teacher_gets_a_lower_threshold_within_limits():

@@ -4,7 +4,7 @@ import pytest
 
 from fsod_deploy import FsodError
 from fsod_deploy.training.job import gather_settings
-from fsod_deploy.training.recipe import Recipe, make_recipe
+from fsod_deploy.training.recipe import make_recipe
 from tests.support import ROOT
 
 CLEAN = "model: owlvit-b32\nlearning_rate: 0.001\nsize: 640x480\ntrain: [classifier, box]\n"
@@ -17,7 +17,16 @@ def read(tmp_path, content, **flags):
 
 def test_flags_override_the_file_which_overrides_the_models_defaults(tmp_path):
     recipe = read(tmp_path, "model: owlvit-b32\nsteps: 5\nbatch: 3\n", steps=7, batch=None)
-    assert (recipe.steps, recipe.batch, recipe.teacher_threshold) == (7, 3, 0.1)
+    assert (recipe.steps, recipe.batch_size, recipe.teacher_threshold) == (7, 3, 0.1)
+
+
+def test_released_keys_mean_what_they_meant(tmp_path):
+    old = read(tmp_path, "batch: 3\nmirror: no\nturns: yes\npenalty: 2\n")
+    assert (old.batch_size, old.hflip, old.rot90, old.l2_sp) == (3, False, True, 2)
+    assert read(tmp_path, "batch_size: 3\n", batch=5).batch_size == 5
+    assert make_recipe(old.to_json()).to_json() == old.to_json() | {"batch": 3}
+    with pytest.raises(FsodError, match="batch is another name for batch_size"):
+        read(tmp_path, "batch: 3\nbatch_size: 4\n")
 
 
 def test_detics_defaults_are_the_papers():
@@ -80,9 +89,9 @@ def test_paths_start_from_the_recipes_folder_and_class_names_stay_text(tmp_path)
 
 def test_the_manual_explains_every_key():
     manual = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8")
-    assert [key for key in Recipe.model_fields if f"`{key}`" not in manual] == []
+    assert [key for key in make_recipe({}).to_json() if f"`{key}`" not in manual] == []
 
 
 def test_names_that_look_like_numbers_or_dates_are_kept_as_typed(tmp_path):
     recipe = read(tmp_path, "rename: {bolt: 0603, 1.10: 2024-13-45}\ndrop: 5\nmirror: no\nval: ~nobody9/x\n")
-    assert (recipe.rename, recipe.drop, recipe.mirror) == ({"bolt": "0603", "1.10": "2024-13-45"}, ("5",), False)
+    assert (recipe.rename, recipe.drop, recipe.hflip) == ({"bolt": "0603", "1.10": "2024-13-45"}, ("5",), False)

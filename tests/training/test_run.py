@@ -17,7 +17,15 @@ def answer(run, workbench):
 
 def test_a_run_holds_only_the_head_and_versioned_json(tiny_run):
     names = {path.name for path in tiny_run.path.iterdir()}
-    assert names == {"run.json", "weights.safetensors", "split.json", "negatives.json", "metrics.json", "report.html"}
+    assert names == {
+        "run.json",
+        "weights.safetensors",
+        "split.json",
+        "negatives.json",
+        "metrics.json",
+        "losses.json",
+        "report.html",
+    }
     assert all(name.startswith("head.") for name in tensors(tiny_run))
     assert [stored(tiny_run, name)["format_version"] for name in ("run", "negatives", "metrics")] == [1, 1, 1]
     assert read_dataset(tiny_run.path / "split.json").box_counts() == [4, 4, 4]

@@ -30,13 +30,13 @@ def labels(view, image, size, negatives="declared"):
 
 
 @given(
-    mirror=st.booleans(),
-    turns=st.integers(0, 3),
+    hflip=st.booleans(),
+    rot90=st.integers(0, 3),
     window=st.none() | st.tuples(st.integers(0, 60), st.integers(0, 100), st.integers(140, 500), st.integers(150, 400)),
     fit=st.sampled_from(["inside", "stretch"]),
 )
-def test_a_box_follows_its_pixels(painted, mirror, turns, window, fit):
-    view = View(0, window, mirror, turns)
+def test_a_box_follows_its_pixels(painted, hflip, rot90, window, fit):
+    view = View(0, window, hflip, rot90)
     shown = render(view, painted, Canvas(96, 160, fit, "bilinear"))
     white = Image.fromarray(shown.pixels[..., 0] > 127).getbbox()
     np.testing.assert_allclose(labels(view, painted, shown.size).boxes[0], white, atol=1)
@@ -52,7 +52,7 @@ def test_a_view_away_from_a_classs_boxes_is_a_negative_for_it(painted):
     assert labels(View(0, (200, 0, 400, 300)), painted, Size(30, 20)).negatives.tolist() == [False, True, False]
 
 
-def test_a_crowd_is_doubted_and_never_an_object():
+def test_a_crowd_is_ignored_and_never_an_object():
     target = labels(View(0), sample(0, [0, 2], crowd=[False, True]), Size(300, 400), "naive")
     assert (target.classes.tolist(), target.crowd_classes.tolist()) == ([0], [2])
 
@@ -76,4 +76,4 @@ def test_a_crop_shows_objects_at_the_canvas_scale(painted):
 @pytest.mark.parametrize(("side", "crop", "batch"), [(10, 128, 6), (50, 192, 3), (290, 640, 2)])
 def test_the_default_crop_follows_the_objects(side, crop, batch):
     recipe = with_fitting_crop(make_recipe({"train": "all"}), [sample(0, [0], [[0, 0, side, side]])], DETIC)
-    assert (recipe.crop, recipe.batch) == (crop, batch)
+    assert (recipe.crop, recipe.batch_size) == (crop, batch)

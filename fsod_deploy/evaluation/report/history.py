@@ -16,7 +16,9 @@ def read_shots(run: Path) -> Dataset:
 
 def read_history(run: Path) -> Training:
     metrics = _read(run / "metrics.json", {"steps", "trained"})
-    return Training(read_shots(run), metrics, _read(run / "negatives.json", {"method", "teachers", "images"}))
+    negatives = _read(run / "negatives.json", {"method", "teachers", "images"})
+    losses = _read(run / "losses.json", {"trainings"})["trainings"] if (run / "losses.json").is_file() else {}
+    return Training(read_shots(run), metrics, negatives, losses)
 
 
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Putting the report together."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from ..thresholds import choose_thresholds
 from .advice import advice_for
 from .figures import ClassFigures, confusions_of
 from .galleries import GALLERY_SIZE, MOST_TRAINING_IMAGES, galleries, masked_classes, training_tile
+from .loss_curves import loss_curves
 
 _MOST_CURVES = 48
 _GENERATOR = '<meta name="generator" content="fsod-deploy'
@@ -40,6 +41,7 @@ class Training:
     shots: Dataset
     metrics: Mapping[str, Any]
     negatives: Mapping[str, Any]
+    losses: Mapping[str, Mapping[str, Sequence[float]]] = field(default_factory=dict)  # by training and name, per step
 
 
 def check_destination(path: Path) -> None:
@@ -78,6 +80,7 @@ def write_report(
         gallery_size=GALLERY_SIZE,
         advice=advice_for(classes, dataset, shots),
         shots=shots,
+        loss_curves=loss_curves(training.losses) if training else [],
         training=training,
         **_teacher(training),
     )

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -40,6 +40,7 @@ from ...runtime import (
 )
 from ..backends.tensorrt import require_tensorrt
 from .configs import ensemble_config, python_config
+from .sharing import PREPROCESS_REVISION, explain_unshared, shared_preprocess
 from .signatures import Signature, config_signature, postprocess_signature, preprocess_signature
 from .steps import python_step_files, step_name, write_files, write_graph_step
 from .store import locked, retire
@@ -158,12 +159,14 @@ def stage_task(
     write_head: Callable[[Path], None],
     least_version: int = 1,
     gpu: int | None = None,
+    former_trunk_keys: Sequence[str] = (),
 ) -> Iterator[StagedTask]:
     """Build a task without touching `repository`.
 
     `write_trunk` and `write_head` each write an ONNX graph to the path that they are given. `trunk_key` is a
     hash of all that decides the trunk's graph: if the repository has that trunk, `write_trunk` is not called.
     Plans are built on the GPU of the number `gpu`.
+    Earlier releases stored the same trunk under `former_trunk_keys`.
     """
     check_destination(repository, name)
     target = require_tensorrt(gpu) if format == "tensorrt" else None
@@ -171,18 +174,18 @@ def stage_task(
     with TemporaryDirectory(prefix="fsod-deploy-export-") as temporary:
         scratch = Path(temporary)
         signatures = {"preprocess": preprocess_signature(canvas)}
-        preprocess = python_step_files("preprocess", python_config(signatures["preprocess"], max_batch, canvas))
+        first_step = python_config(signatures["preprocess"], max_batch, canvas)
+        first_step.parameters["revision"].string_value = str(PREPROCESS_REVISION)
+        preprocess = python_step_files("preprocess", first_step)
         write_files(scratch / "preprocess", preprocess)
 
+        keys = trunk_key, *former_trunk_keys
+        trunk_key = next((key for key in keys if find_step(repository, step_name("trunk", key, built_for))), trunk_key)
         trunk_name = step_name("trunk", trunk_key, built_for)
         if trunk := find_step(repository, trunk_name):
             log.info("Reusing %s.", trunk)
             signatures["trunk"] = config_signature(read_config(trunk))
         else:
-            for other in list_tasks(repository):
-                if (other.trunk_key, other.format) == (trunk_key, format) and other.max_batch != max_batch:
-                    log.warning("With --max-batch %d, this task would share %s's trunk.", other.max_batch, other.name)
-                    break
             signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, target, gpu)
         signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, target, gpu)
 
@@ -193,7 +196,7 @@ def stage_task(
         version = max(least_version, _next_version(repository / name))
         head_hash = sha256_of(graph_path(scratch / "head", "onnx"))
         steps = Steps(
-            preprocess=step_name("preprocess", preprocess),
+            preprocess=shared_preprocess(repository, first_step, trunk_name) or step_name("preprocess", preprocess),
             trunk=trunk_name,
             head=step_name("head", name, version, head_hash, built_for),
             postprocess=step_name("postprocess", name, version, postprocess),
@@ -211,6 +214,7 @@ def stage_task(
             decoding=decoding,
         )
         ensemble_config(record, signatures)  # raises if the steps do not fit together
+        explain_unshared(repository, record, keys)
         yield StagedTask(repository, scratch, record, signatures)
 
 

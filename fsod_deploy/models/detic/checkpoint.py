@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ...errors import FsodError
 from ...progress import log
-from .backbones import BACKBONES
 from .tensor_files import read_tensors, some_of, take
+from .variants import VARIANTS
 
 _PREFIXES = (
     (r"trunk\.pyramid\.", "backbone."),
@@ -28,7 +28,7 @@ _UNBIASED_NORM = re.compile(r"\.stages_[123]\.downsample\.0\.weight$")
 
 def official_key(key: str, model: str) -> str:
     """What an official checkpoint calls one of our `state_dict` keys."""
-    for ours, theirs in ((r"trunk\.backbone\.", BACKBONES[model].prefix), *_PREFIXES):
+    for ours, theirs in ((r"trunk\.backbone\.", VARIANTS[model].prefix), *_PREFIXES):
         key = re.sub(f"^{ours}", theirs, key)
     return key
 
@@ -39,7 +39,7 @@ def read_checkpoint(path: Path, model: str, wanted: Mapping[str, Tensor]) -> dic
     _check_backbone(found, model, path)
     ours = {official_key(key, model): key for key in wanted}
     shapes = {theirs: wanted[key] for theirs, key in ours.items()}
-    taken = take(found, shapes, path, f"a Detic checkpoint for {model}, such as {BACKBONES[model].url}")
+    taken = take(found, shapes, path, f"a Detic checkpoint for {model}, such as {VARIANTS[model].url}")
     if unknown := [key for key in found if key not in ours and not _UNUSED.search(key)]:
         log.warning("%s has %d tensors that %s does not use: %s", path, len(unknown), model, some_of(unknown))
     return {
@@ -62,6 +62,6 @@ def _norm_factor(scales: Tensor) -> float:
 def _check_backbone(found: Mapping[str, Tensor], model: str, path: Path) -> None:
     """The width that enters the pyramid tells the four backbones apart."""
     lateral = found.get("backbone.fpn_lateral5.weight")
-    for other, backbone in BACKBONES.items():
+    for other, backbone in VARIANTS.items():
         if other != model and lateral is not None and lateral.shape[1:2] == backbone.widths[2:]:
             raise FsodError(f"{path} is a checkpoint for {other}, not {model}. Pass --model {other}.")

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..hub import hub_file
-from .backbones import BACKBONES
 from .tensor_files import read_tensors, take
+from .variants import VARIANTS
 
 # Swin's three output norms exist for detection only.
 _DETECTION_ONLY = re.compile(r"norm[123]\.")
@@ -16,7 +15,7 @@ _DETECTION_ONLY = re.compile(r"norm[123]\.")
 
 def imagenet_file(model: str) -> Path:
     remedy = "Check the connection, or pass a Detic checkpoint with --weights FILE."
-    return hub_file(BACKBONES[model].imagenet, "model.safetensors", remedy)
+    return VARIANTS[model].imagenet.file("model.safetensors", remedy)
 
 
 def read_imagenet(path: Path, model: str, backbone: Mapping[str, Tensor]) -> dict[str, Tensor]:

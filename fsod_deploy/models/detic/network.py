@@ -12,40 +12,38 @@ from ...errors import FsodError
 from ...files import sha256_of
 from ...runtime import Canvas
 from ..interface import BaseWeights, Network
-from ..spec import NetworkSpec
-from .backbones import BACKBONES
 from .checkpoint import read_checkpoint
 from .classifier import VECTOR_LENGTH, Classifier
 from .download import cached_checkpoint
+from .family import DeticSpec
 from .head import DeticHead, make_stages
 from .imagenet import imagenet_file, read_imagenet
 from .text import encode_phrases
 from .trunk import DeticTrunk
+from .variants import VARIANTS
 
 _SIDE = 640
 
 
-def build(spec: NetworkSpec, weights: str | None) -> Network:
-    """`weights` is "official" (or None), "imagenet", or the path of a checkpoint in the official layout.
-
-    Whatever they do not hold, the class vectors included, is drawn from torch's global generator.
-    """
-    _check(spec)
-    return Detic(spec, "official" if weights is None else weights).eval()
-
-
 class Detic(Network):
+    """`weights` is "official", "imagenet", or the path of a checkpoint in the official layout."""
+
     trunk: DeticTrunk
     head: DeticHead
 
-    def __init__(self, spec: NetworkSpec, weights: str) -> None:
+    def __init__(self, spec: DeticSpec, weights: str) -> None:
         super().__init__()
+        if spec.proposal_candidates < spec.proposals:
+            raise FsodError(
+                f"{spec.proposals} proposals cannot come from {spec.proposal_candidates} candidates. "
+                "Raise proposal_candidates."
+            )
         self.spec = spec
         self.canvas = Canvas(spec.height or _SIDE, spec.width or _SIDE, "inside", "bilinear", multiple=32)
         self.score_floor = 0.02
         classifier = Classifier(spec.classifier, spec.num_classes, aligned=weights != "imagenet")
         with torch.device("meta"):  # shapes without values
-            self.trunk = DeticTrunk(BACKBONES[spec.model], spec)
+            self.trunk = DeticTrunk(spec)
             self.head = DeticHead(make_stages(), classifier, spec.sampled_boxes)
 
         blank = {key: value for key, value in self.state_dict().items() if value.is_meta}
@@ -60,7 +58,7 @@ class Detic(Network):
                 stage.initialise()
         else:
             if weights == "official":
-                path = cached_checkpoint(BACKBONES[spec.model].url)
+                path = cached_checkpoint(VARIANTS[spec.model].url)
             else:
                 path = Path(weights).expanduser().absolute()
                 weights = str(path)
@@ -116,16 +114,3 @@ class Detic(Network):
 def _neutral(key: str, like: Tensor) -> Tensor:
     """Ones for the scale of a norm, and zeros for everything else."""
     return torch.full(like.shape, float(like.ndim == 1 and key.endswith(".weight")))
-
-
-def _check(spec: NetworkSpec) -> None:
-    if spec.model not in BACKBONES:
-        raise FsodError(f"There is no Detic named {spec.model!r}. Choose one of {', '.join(BACKBONES)}.")
-    for name in ("num_classes", "height", "width", "proposals", "nms_rounds", "sampled_boxes", "training_proposals"):
-        if (value := getattr(spec, name)) is not None and value < 1:
-            raise FsodError(f"{name} is {value}. Set it to 1 or more.")
-    if spec.proposal_candidates < spec.proposals:
-        raise FsodError(
-            f"{spec.proposals} proposals cannot come from {spec.proposal_candidates} candidates. "
-            "Raise proposal_candidates."
-        )

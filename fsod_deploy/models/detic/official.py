@@ -10,11 +10,11 @@ import torch
 from ruamel.yaml import YAML
 
 from ...errors import ParityError
-from .backbones import BACKBONES
 from .checkpoint import official_tensors, read_checkpoint
 from .download import cached_checkpoint
 from .network import Detic
 from .tensor_files import read_tensors
+from .variants import VARIANTS
 
 CHECKPOINT, VECTORS = "model.pth", "class_vectors.npy"
 
@@ -25,7 +25,7 @@ def write_official(network: Detic, names: Sequence[str], folder: Path) -> None:
     own = {key: value for key, value in network.state_dict().items() if key not in network.class_tensors()}
     tensors = {}
     if source != "imagenet":
-        base = read_tensors(cached_checkpoint(BACKBONES[model].url) if source == "official" else Path(source))
+        base = read_tensors(cached_checkpoint(VARIANTS[model].url) if source == "official" else Path(source))
         tensors = {key: value for key, value in base.items() if not key.endswith(".freq_weight")}
     tensors |= official_tensors(own, model)
     vectors = torch.nn.functional.normalize(classifier.vectors.detach())

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..hub import cached_file, hub_file
+from ..hub import HubModel
 from .classifier import VECTOR_LENGTH
 from .tensor_files import read_tensors, take
 
-_REPOSITORY = "timm/vit_base_patch32_clip_224.openai"
+_CLIP = HubModel("timm/vit_base_patch32_clip_224.openai", "a6f597a30f7b82c51704746581f9a4e41421e878")
 LOCAL_FILE = "FSOD_DEPLOY_CLIP"
 _FILE = "open_clip_model.safetensors"
 _BATCH = 64
@@ -40,7 +40,7 @@ def encode_phrases(phrases: Sequence[str]) -> NDArray[np.float32]:
 
 def text_weights_at_hand() -> bool:
     local = os.environ.get(LOCAL_FILE)
-    return Path(local).expanduser().is_file() if local else bool(cached_file(_REPOSITORY, _FILE))
+    return Path(local).expanduser().is_file() if local else bool(_CLIP.cached_file(_FILE))
 
 
 def _weights_file() -> Path:
@@ -50,4 +50,4 @@ def _weights_file() -> Path:
         "Detic needs this CLIP model to turn class names into vectors. "
         f"Set {LOCAL_FILE} to a copy of the file, or pass --class-vectors FILE.npy."
     )
-    return hub_file(_REPOSITORY, _FILE, remedy)
+    return _CLIP.file(_FILE, remedy)

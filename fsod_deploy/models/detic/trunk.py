@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from ..interface import NMS_CONVERGED, Features, Loss, Trunk
-from ..spec import NetworkSpec
 from ..targets import Target
-from .backbones import Backbone
+from .backbones import BACKBONES
 from .centernet import Cells, CenterNet, cells_of
 from .centernet_losses import centernet_losses
+from .family import DeticSpec
 from .graph import constant, fixed_shape
 from .proposals import Limits, propose
 from .pyramid import POOLED_LEVELS, STRIDES, Pyramid
+from .variants import VARIANTS
 
 _MEAN = np.array([123.675, 116.28, 103.53], np.float32)[:, None, None]
 _DEVIATION = np.array([58.395, 57.12, 57.375], np.float32)[:, None, None]
@@ -42,10 +43,10 @@ class DeticTrunk(Trunk):
     settled          [B, 1]
     """
 
-    def __init__(self, backbone: Backbone, spec: NetworkSpec) -> None:
+    def __init__(self, spec: DeticSpec) -> None:
         super().__init__()
-        self.backbone = backbone.make()
-        self.pyramid = Pyramid(backbone.widths)
+        self.backbone = BACKBONES[spec.model]()
+        self.pyramid = Pyramid(VARIANTS[spec.model].widths)
         self.centernet = CenterNet()
         self.limits = Limits(_PER_LEVEL, spec.proposal_candidates, spec.proposals, spec.nms_rounds)
         self.training_limits = self.limits._replace(

@@ -1,7 +1,7 @@
 """From a patch to one logit per class: OWL's own, plus a correction that starts at zero.
 
 Every parameter belongs to one class, and is scaled so that its prior is a standard normal: the recipe's
-`penalty` of 1. The gains were chosen on labels held out of the training sets.
+`l2_sp` of 1. The gains were chosen on labels held out of the training sets.
 """
 
 from typing import Literal

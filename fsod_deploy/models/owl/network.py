@@ -11,8 +11,8 @@ from ...data import Size
 from ...errors import FsodError
 from ...runtime import Canvas
 from ..interface import Network
-from ..spec import NetworkSpec
 from .classifier import Classifier
+from .family import OwlSpec
 from .grid import Grid
 from .head import OwlHead
 from .pretrained import Pretrained
@@ -21,15 +21,11 @@ from .trunk import OwlTrunk
 _LAST_BLOCKS = 2
 
 
-def build(spec: NetworkSpec, weights: str | None) -> Network:
-    return Owl(spec, Pretrained(spec.model, weights))
-
-
 class Owl(Network):
     trunk: OwlTrunk
     head: OwlHead
 
-    def __init__(self, spec: NetworkSpec, pretrained: Pretrained) -> None:
+    def __init__(self, spec: OwlSpec, pretrained: Pretrained) -> None:
         super().__init__()
         self._pretrained = pretrained  # not a submodule, so the text encoder stays on the CPU and out of every graph
         detector, variant = pretrained.model, pretrained.variant

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from ...errors import FsodError
 from ...progress import log
-from ..hub import cached_folder
+from ..identity import tensors_key
 from ..interface import BaseWeights
 from ..quiet import quiet_loading
 from .variants import VARIANTS
@@ -27,17 +27,17 @@ class Pretrained:
         if weights == "imagenet":
             raise FsodError(f"--weights imagenet is for Detic. Leave it out for {name}, or give a model folder.")
         source = "official" if weights in (None, "official") else str(Path(weights or "").expanduser().absolute())
-        self._place = str(cached_folder(variant.repository) or variant.repository) if source == "official" else source
+        self._place = str(variant.hub.cached_folder() or variant.hub.name) if source == "official" else source
         if source != "official" and not (Path(source) / "config.json").is_file():
             raise FsodError(
                 f"{source} is not a folder with a config.json. For {name}, --weights takes a copy of "
-                f"{variant.repository}, or a folder written by save_pretrained."
+                f"{variant.hub.name}, or a folder written by save_pretrained."
             )
         config = self._fetch(transformers.AutoConfig)
         found = config.model_type, getattr(getattr(config, "vision_config", None), "patch_size", None)
         if found != (variant.kind, variant.patch):
             fitting = [other for other, each in VARIANTS.items() if (each.kind, each.patch) == found]
-            advice = f"Pass --model {fitting[0]}." if fitting else f"Give a copy of {variant.repository}."
+            advice = f"Pass --model {fitting[0]}." if fitting else f"Give a copy of {variant.hub.name}."
             raise FsodError(f"{self._place} holds a model of type {found[0]}, and not {name}. {advice}")
         self.model, report = self._fetch(
             transformers.AutoModelForZeroShotObjectDetection, dtype=torch.float32, output_loading_info=True
@@ -51,7 +51,7 @@ class Pretrained:
         digest = hashlib.sha256()
         for _, parameter in sorted(self.model.named_parameters()):
             digest.update(parameter.detach().contiguous().numpy().data)
-        self.base = BaseWeights(source, digest.hexdigest())
+        self.base = BaseWeights(source, digest.hexdigest(), tensors_key(self.model.parameters()))
 
     @torch.no_grad()
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
@@ -75,7 +75,9 @@ class Pretrained:
     @quiet_loading()
     def _fetch(self, loader: Any, **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self._place, trust_remote_code=False, **options)
+            return loader.from_pretrained(
+                self._place, revision=self.variant.hub.revision, trust_remote_code=False, **options
+            )
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             cause = str(error).strip().splitlines()[0]
             if Path(self._place).is_absolute():

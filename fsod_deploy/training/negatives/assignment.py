@@ -1,6 +1,6 @@
 """Settling what every training image says of each class, and recording it for the run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,35 +11,35 @@ from ...data import Dataset
 from ...runtime import Detections
 from ..recipe import Recipe
 from .masks import ClassMask, PseudoLabels, class_mask
-from .teachers import suspects
+from .teachers import pseudo_labels
 
 
 def class_masks(
-    dataset: Dataset, negatives: str, mask: str = "image", suspected: Sequence[PseudoLabels] | None = None
+    dataset: Dataset, negatives: str, mask: str = "image", seen: Sequence[PseudoLabels] | None = None
 ) -> list[ClassMask]:
     """A class without boxes counts in no image: negatives alone could only teach the network to lose it."""
-    unseen = np.array(dataset.box_counts()) == 0
-    suspected = suspected or [PseudoLabels()] * len(dataset.samples)
+    no_boxes = np.array(dataset.box_counts()) == 0
+    seen = seen or [PseudoLabels()] * len(dataset.samples)
     each = [
-        class_mask(sample, len(unseen), negatives, mask, some)
-        for sample, some in zip(dataset.samples, suspected, strict=True)
+        class_mask(sample, len(no_boxes), negatives, mask, some)
+        for sample, some in zip(dataset.samples, seen, strict=True)
     ]
-    return [replace(one, negatives=one.negatives & ~unseen, partial=one.partial | unseen) for one in each]
+    return [replace(one, negatives=one.negatives & ~no_boxes, partial=one.partial | no_boxes) for one in each]
 
 
 def assign_negatives(
-    dataset: Dataset, recipe: Recipe, teachers: dict[str, Callable[[], list[Detections]]]
+    dataset: Dataset, recipe: Recipe, teachers: Mapping[str, Sequence[Detections]]
 ) -> tuple[list[ClassMask], dict[str, Any]]:
-    """Ask the teachers, if there are any. Returns the evidence, and the content of the run's negatives.json."""
-    suspected = None
+    """From the teachers' detections, if any: the masks, and the content of the run's negatives.json."""
+    seen = None
     thresholds: list[NDArray[np.float32]] = []
     if teachers:
-        suspected, thresholds = suspects(dataset, [ask() for ask in teachers.values()], recipe)
-    evidence = class_masks(dataset, recipe.negatives, recipe.mask, suspected)
+        seen, thresholds = pseudo_labels(dataset, list(teachers.values()), recipe)
+    masks = class_masks(dataset, recipe.negatives, recipe.mask, seen)
 
     names = np.array(dataset.names, object)
     images = []
-    for sample, one in zip(dataset.samples, evidence, strict=True):
+    for sample, one in zip(dataset.samples, masks, strict=True):
         labelled = np.isin(np.arange(len(names)), sample.classes)
         absent, masked = one.negatives & ~labelled, ~one.negatives & ~labelled
         # Of two long lists that are each other's complement, the shorter one says it all.
@@ -61,4 +61,4 @@ def assign_negatives(
         },
         "images": images,
     }
-    return evidence, record
+    return masks, record

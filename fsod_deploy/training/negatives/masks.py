@@ -25,7 +25,7 @@ class ClassMask(PseudoLabels):
     partial: NDArray[np.bool_] = field(kw_only=True)  # [C]
 
 
-def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, suspects: PseudoLabels) -> ClassMask:
+def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, pseudo_labels: PseudoLabels) -> ClassMask:
     """The part of an image's negatives that is the same at every step. Declared negatives always count."""
     labelled, absent, partial = np.zeros((3, num_classes), bool)
     labelled[sample.classes] = True
@@ -36,11 +36,13 @@ def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, susp
     if negatives != "pseudo":
         return ClassMask(negatives=absent, partial=partial)
 
-    unknown = ~(labelled | absent)[suspects.classes]
+    unknown = ~(labelled | absent)[pseudo_labels.classes]
     if mask == "region":
-        return ClassMask(suspects.boxes[unknown], suspects.classes[unknown], negatives=~labelled, partial=partial)
+        return ClassMask(
+            pseudo_labels.boxes[unknown], pseudo_labels.classes[unknown], negatives=~labelled, partial=partial
+        )
     unseen = ~labelled
-    unseen[suspects.classes[unknown]] = False
+    unseen[pseudo_labels.classes[unknown]] = False
     return ClassMask(negatives=unseen, partial=partial)
 
 

@@ -12,20 +12,36 @@ from torchvision.ops import box_iou
 from ...data import Dataset
 from ...errors import FsodError
 from ...evaluation import read_results
-from ...progress import track
+from ...progress import log, track
 from ...runs import is_run, open_run, read_manifest
 from ...runtime import Detections, Detector
 from ..recipe import Recipe
 from .masks import PseudoLabels
 
 # These two are the network that is being trained: as it starts, and after training with `naive`.
-OWN_TEACHERS = ("zero-shot", "naive")
+_OWN_TEACHERS = ("zero-shot", "naive")
 _SAME_OBJECT_IOU = 0.3
-# Calibration never lowers a threshold by more than this factor: further down, everything is a suspect.
+# Calibration never lowers a threshold by more than this factor: further down, everything is a pseudo-label.
 _LOWEST_SHARE = 0.25
 
 
-def outside_teacher(name: str, dataset: Dataset, device: str | None) -> Callable[[], list[Detections]]:
+def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
+    wanted = list(dict.fromkeys(recipe.teachers)) if recipe.negatives == "pseudo" else []
+    if "zero-shot" in wanted and not zero_shot:
+        wanted.remove("zero-shot")
+        log.warning(
+            "A classifier that starts from random values is no zero-shot teacher%s. --teacher names another.",
+            "" if wanted else ", so every unlabelled class is a negative, as with --negatives naive",
+        )
+    return wanted
+
+
+def outside_teachers(recipe: Recipe, dataset: Dataset, device: str | None) -> dict[str, Callable[[], list[Detections]]]:
+    names = recipe.teachers if recipe.negatives == "pseudo" else ()
+    return {name: _outside_teacher(name, dataset, device) for name in names if name not in _OWN_TEACHERS}
+
+
+def _outside_teacher(name: str, dataset: Dataset, device: str | None) -> Callable[[], list[Detections]]:
     """Check a results file, a run or `hf:NAME` now, and return the call that asks it about every image."""
     path = Path(name)
     if name.startswith("hf:"):
@@ -38,7 +54,7 @@ def outside_teacher(name: str, dataset: Dataset, device: str | None) -> Callable
         return lambda: results
     if not is_run(path):
         raise FsodError(
-            f"The teacher {name!r} is not {' or '.join(OWN_TEACHERS)}, a run, a COCO results file or hf:NAME. "
+            f"The teacher {name!r} is not {' or '.join(_OWN_TEACHERS)}, a run, a COCO results file or hf:NAME. "
             "Check the spelling or the path."
         )
     if unknown := sorted(set(dataset.names) - set(read_manifest(path).decoding.classes)):
@@ -79,7 +95,7 @@ def teacher_thresholds(
     return thresholds
 
 
-def suspects(
+def pseudo_labels(
     dataset: Dataset, teachers: Sequence[Sequence[Detections]], recipe: Recipe
 ) -> tuple[list[PseudoLabels], list[NDArray[np.float32]]]:
     """What enough teachers agree on in each image, by default half of them, and each teacher's thresholds."""

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fsod_deploy.models.detic.network import build
-from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.detic.family import DeticSpec
 from fsod_deploy.runtime.preprocessing import preprocess
 from tests.support import shared
 
@@ -59,8 +59,8 @@ def image():
 
 def network(name, **settings):
     """A fresh network with the stand-in weights and the goldens' class vectors."""
-    spec = NetworkSpec(name, **{"num_classes": 7, "height": HEIGHT, "width": WIDTH} | settings)
-    built = build(spec, str(checkpoint(name)))
+    spec = DeticSpec(name, **{"num_classes": 7, "height": HEIGHT, "width": WIDTH} | settings)
+    built = build_network(spec, str(checkpoint(name)))
     built.set_class_vectors(golden(name)["class_embeddings"])
     return built
 

@@ -1,4 +1,3 @@
-import dataclasses
 import io
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -8,11 +7,11 @@ import torch
 
 from fsod_deploy.errors import FsodError
 from fsod_deploy.files import sha256_of
-from fsod_deploy.models.detic.backbones import BACKBONES
+from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.detic.download import cached_checkpoint
-from fsod_deploy.models.detic.network import build
+from fsod_deploy.models.detic.family import DeticSpec
+from fsod_deploy.models.detic.variants import VARIANTS
 from fsod_deploy.models.interface import BaseWeights
-from fsod_deploy.models.spec import NetworkSpec
 
 from . import standins
 
@@ -67,11 +66,11 @@ def test_a_download_is_reused_without_asking_the_host(host, tmp_path):
 def test_the_official_weights_are_the_default(host, monkeypatch):
     path = standins.checkpoint("detic-r18")
     host.answers = [(200, path.read_bytes(), 0)]
-    monkeypatch.setitem(BACKBONES, "detic-r18", dataclasses.replace(BACKBONES["detic-r18"], url=host.url))
-    assert build(NetworkSpec("detic-r18", 2), None).base == BaseWeights("official", sha256_of(path))
+    monkeypatch.setitem(VARIANTS, "detic-r18", VARIANTS["detic-r18"]._replace(url=host.url))
+    assert build_network(DeticSpec("detic-r18", 2), None).base == BaseWeights("official", sha256_of(path))
     cached_checkpoint(host.url).unlink()
 
 
 @pytest.mark.parametrize("model", standins.MODELS)
 def test_the_addresses_are_the_published_ones(model):
-    assert BACKBONES[model].url == standins.layout(model)["url"]
+    assert VARIANTS[model].url == standins.layout(model)["url"]

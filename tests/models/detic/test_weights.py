@@ -12,23 +12,24 @@ from numpy.testing import assert_allclose
 
 from fsod_deploy.errors import FsodError
 from fsod_deploy.files import sha256_of
+from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.detic.backbones import BACKBONES
 from fsod_deploy.models.detic.checkpoint import read_checkpoint
+from fsod_deploy.models.detic.family import DeticSpec
 from fsod_deploy.models.detic.imagenet import imagenet_file, read_imagenet
-from fsod_deploy.models.detic.network import build
+from fsod_deploy.models.detic.variants import VARIANTS
 from fsod_deploy.models.interface import BaseWeights
-from fsod_deploy.models.spec import NetworkSpec
 from tests.support import unavailable
 
 from . import standins
 
-SPEC = NetworkSpec("detic-r18", num_classes=3)
+SPEC = DeticSpec("detic-r18", num_classes=3)
 BIAS = "roi_heads.box_predictor.1.bbox_pred.2.bias"
 
 
 def refusal(path, spec=SPEC):
     with pytest.raises(FsodError) as caught:
-        build(spec, str(path))
+        build_network(spec, str(path))
     assert str(path) in str(caught.value) and "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -36,7 +37,7 @@ def refusal(path, spec=SPEC):
 def test_a_checkpoint_is_named_by_path_and_hash(caplog, monkeypatch):
     path = standins.checkpoint("detic-r18")
     monkeypatch.chdir(path.parent)
-    network = build(SPEC, path.name)
+    network = build_network(SPEC, path.name)
     assert network.base == BaseWeights(str(path.resolve()), sha256_of(path))
     assert network.task_tensors() == {"head.classifier.vectors"}
     assert network.canvas.padded == (640, 640)
@@ -45,7 +46,7 @@ def test_a_checkpoint_is_named_by_path_and_hash(caplog, monkeypatch):
 
 
 def test_another_backbone_names_the_model_that_fits():
-    assert "--model detic-r18" in refusal(standins.checkpoint("detic-r18"), NetworkSpec("detic-swin-b", 3))
+    assert "--model detic-r18" in refusal(standins.checkpoint("detic-r18"), DeticSpec("detic-swin-b", 3))
 
 
 @pytest.mark.parametrize(
@@ -94,9 +95,9 @@ def test_a_wrong_shape_is_refused_and_an_unknown_key_warns(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("setting", [{"nms_rounds": 0}, {"sampled_boxes": -1}, {"proposal_candidates": 100}])
-def test_impossible_settings_are_refused_by_name(setting):
+def test_impossible_settings_are_refused_by_name(setting, train, tmp_path):
     with pytest.raises(FsodError, match=next(iter(setting))):
-        build(NetworkSpec("detic-r18", 3, **setting), "imagenet")
+        train(model="detic-r18", weights="imagenet", **setting)
 
 
 @pytest.mark.parametrize(
@@ -118,8 +119,7 @@ def from_imagenet(seed, classifier="text"):
         imagenet_file("detic-r18")
     except FsodError as error:
         unavailable(str(error))
-    torch.manual_seed(seed)
-    return build(NetworkSpec("detic-r18", 3, classifier=classifier), "imagenet")
+    return build_network(DeticSpec("detic-r18", 3, classifier=classifier), "imagenet", seed)
 
 
 def test_imagenet_gives_timms_backbone_and_the_seed_gives_the_rest():
@@ -152,8 +152,8 @@ def test_a_fresh_network_starts_by_finding_almost_nothing(classifier):
 @pytest.mark.parametrize("model", ["detic-convnext-t", "detic-swin-b"])
 def test_timms_key_layout_is_understood(model, tmp_path):
     with torch.device("meta"):
-        theirs = timm.create_model(BACKBONES[model].imagenet.removeprefix("timm/")).state_dict()
-        ours = BACKBONES[model].make().state_dict()
+        theirs = timm.create_model(VARIANTS[model].imagenet.name.removeprefix("timm/")).state_dict()
+        ours = BACKBONES[model]().state_dict()
     path = tmp_path / "weights.pth"
     torch.save(theirs, path)
     lacking = {key.split(".")[0] for key in ours.keys() - read_imagenet(path, model, ours).keys()}

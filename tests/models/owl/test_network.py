@@ -10,9 +10,9 @@ from torchvision.ops import box_convert
 
 from fsod_deploy.data.images import Size
 from fsod_deploy.errors import FsodError
-from fsod_deploy.models.catalog import PARTS, build_network
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.owl.family import OWL, OwlSpec
 from fsod_deploy.models.owl.grid import Grid
-from fsod_deploy.models.spec import NetworkSpec
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.preprocessing import preprocess
 from tests.data.support import logged
@@ -59,27 +59,27 @@ def test_the_real_owlvit_gives_transformers_own_boxes_and_scores(image):
 @pytest.mark.parametrize(("name", "patch"), [("owlvit-b32", 32), ("owlvit-b16", 16)])
 def test_owlvit_equals_transformers_at_any_size(tmp_path, image, name, patch, size):
     folder = save_owl(tmp_path, size=128, patch=patch)
-    network = zero_shot(build_network(NetworkSpec(name, 3, *(size or ())), folder))
+    network = zero_shot(build_network(OwlSpec(name, 3, *(size or ())), folder))
     torch.testing.assert_close(scored(network, image), reference(folder, image, size), atol=1e-5, rtol=0)
 
 
 def test_owlv2_equals_transformers_on_an_image_that_is_only_padded(tmp_path, image):
     folder = save_owl(tmp_path, "Owlv2", size=128)
-    network, image = zero_shot(build_network(NetworkSpec("owlv2-b16", 3), folder)), image.resize((128, 80))
+    network, image = zero_shot(build_network(OwlSpec("owlv2-b16", 3), folder)), image.resize((128, 80))
     torch.testing.assert_close(scored(network, image), reference(folder, image), atol=1e-5, rtol=0)
 
 
 def test_owlv2_resizes_nearly_as_transformers_does(tmp_path, image):
     """transformers shrinks in floating point behind a Gaussian blur, and a server has 8-bit pixels from Pillow."""
     folder = save_owl(tmp_path, "Owlv2", size=320)
-    network = zero_shot(build_network(NetworkSpec("owlv2-b16", 3), folder))
+    network = zero_shot(build_network(OwlSpec("owlv2-b16", 3), folder))
     for ours, theirs in zip(scored(network, image), reference(folder, image), strict=True):
         assert (ours - theirs).abs().mean() < 5e-3
 
 
 def test_a_tile_answers_as_that_part_of_the_image_would_alone(tiny_owl, image):
-    plain = zero_shot(build_network(NetworkSpec("owlvit-b32", 3), tiny_owl))
-    tiled = zero_shot(build_network(NetworkSpec("owlvit-b32", 3, tile_rows=1, tile_columns=2), tiny_owl))
+    plain = zero_shot(build_network(OwlSpec("owlvit-b32", 3), tiny_owl))
+    tiled = zero_shot(build_network(OwlSpec("owlvit-b32", 3, tile_rows=1, tile_columns=2), tiny_owl))
     for network in (plain, tiled):
         network.head.box_head.dense2.bias[2:] += 1.5  # large enough to reach the tile's edge
     assert tiled.canvas.padded == (192, 336)
@@ -100,15 +100,15 @@ def test_tiles_cover_the_canvas():
 
 
 def test_parts_are_those_of_the_catalogue_and_do_not_overlap(tiny_owl):
-    parts = build_network(NetworkSpec("owlvit-b32", 3), tiny_owl).parts()
-    assert tuple(parts) == PARTS["owl"]
+    parts = build_network(OwlSpec("owlvit-b32", 3), tiny_owl).parts()
+    assert tuple(parts) == OWL.parts
     parameters = [id(parameter) for some in parts.values() for parameter in some]
     assert len(parameters) == len(set(parameters))
 
 
 def test_a_phrase_that_is_too_long_is_cut_with_a_warning(tiny_owl):
     with logged() as messages:
-        vectors = build_network(NetworkSpec("owlvit-b32", 2), tiny_owl).encode_text(["nut", "nut " * 20])
+        vectors = build_network(OwlSpec("owlvit-b32", 2), tiny_owl).encode_text(["nut", "nut " * 20])
     assert np.isfinite(vectors).all()
     assert len(messages) == 1
     assert "is lost" in messages[0]
@@ -132,11 +132,11 @@ def _drop_a_tensor(folder):
 def test_a_damaged_folder_is_refused(tiny_owl, tmp_path, damage, message):
     damage(shutil.copytree(tiny_owl, tmp_path / "copy"))
     with pytest.raises(FsodError, match=message):
-        zero_shot(build_network(NetworkSpec("owlvit-b32", 3), str(tmp_path / "copy")))
+        zero_shot(build_network(OwlSpec("owlvit-b32", 3), str(tmp_path / "copy")))
 
 
 def test_another_models_weights_and_an_odd_size_are_refused(tiny_owl):
     with pytest.raises(FsodError, match="Pass --model owlvit-b32"):
-        build_network(NetworkSpec("owlv2-b16", 3), tiny_owl)
+        build_network(OwlSpec("owlv2-b16", 3), tiny_owl)
     with pytest.raises(FsodError, match="multiples of 32"):
-        build_network(NetworkSpec("owlvit-b32", 3, 100, 128), tiny_owl)
+        build_network(OwlSpec("owlvit-b32", 3, 100, 128), tiny_owl)

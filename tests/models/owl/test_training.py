@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.matching import match
 from fsod_deploy.models.owl.whitening import WhitenedLinear
-from fsod_deploy.models.spec import NetworkSpec
 from fsod_deploy.models.targets import Target
 
 NONE = torch.zeros(3, dtype=torch.bool)
@@ -12,7 +12,7 @@ NONE = torch.zeros(3, dtype=torch.bool)
 
 @pytest.fixture(params=["text", "linear", "cosine"])
 def network(tiny_owl, request):
-    network = build_network(NetworkSpec("owlvit-b32", 3, classifier=request.param), tiny_owl)
+    network = build_network(OwlSpec("owlvit-b32", 3, classifier=request.param), tiny_owl)
     network.set_class_vectors(network.encode_text(["a", "b", "c"]))
     network.head.calibrate([features()])
     for name in ("classifier", "box"):

@@ -8,7 +8,7 @@ import transformers as tf
 
 from fsod_deploy.errors import FsodError
 from fsod_deploy.models.catalog import build_network
-from fsod_deploy.models.spec import NetworkSpec
+from fsod_deploy.models.owl.family import OwlSpec
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -38,7 +38,7 @@ def save_owl(folder, family="OwlViT", size=64, patch=16, layers=1):
 
 def real_owl(num_classes=3):
     try:
-        return build_network(NetworkSpec("owlvit-b32", num_classes), None)
+        return build_network(OwlSpec("owlvit-b32", num_classes), None)
     except FsodError as error:
         if "cannot be downloaded" not in str(error):
             raise

@@ -1,0 +1,92 @@
+"""Detic's record. Importing this file loads no torch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from annotated_types import Ge, Interval
+
+from ..family import Download, ModelFamily, Setting
+from ..spec import NetworkSpec
+from .variants import VARIANTS
+
+if TYPE_CHECKING:
+    from .network import Detic
+
+
+@dataclass(frozen=True)
+class DeticSpec(NetworkSpec):
+    # The proposal NMS takes this many candidates, keeps `proposals`, and has `nms_rounds` in a graph.
+    proposal_candidates: Annotated[int, Ge(1)] = 1024
+    proposals: Annotated[int, Ge(1)] = 256
+    nms_rounds: Annotated[int, Ge(1)] = 32
+    # Training keeps `training_proposals` per image, and draws `sampled_boxes` of them at each step.
+    sampled_boxes: int = 512
+    training_proposals: int = 2000
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """An earlier run's network carries over, but not how it was trained."""
+        training = {"sampled_boxes": DeticSpec.sampled_boxes, "training_proposals": DeticSpec.training_proposals}
+        return replace(self, **{**training, **settings})
+
+    def trunk_settings(self, *, training: bool) -> dict[str, Any]:
+        names = ("proposal_candidates", "proposals", "nms_rounds", *["training_proposals"] * training)
+        return {name: getattr(self, name) for name in names}
+
+
+def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"train": ("all",) if weights == "imagenet" else ("projection", "box")}
+    if classifier != "text" and weights != "imagenet":  # TFA
+        defaults = {"train": ("classifier", "box"), "part_rates": {"classifier": 1e-3}}
+    if trains_trunk:  # a pass per image and step is too much to repeat for every fold
+        defaults |= {"folds": 0, "steps": 600, "sampled_boxes": 128, "training_proposals": 256}
+    if trains_trunk and weights == "imagenet":
+        defaults |= {"steps": 1000, "learning_rate": 3e-4, "warmup_steps": 50, "rot90": True, "scale_jitter": 1.2}
+        defaults |= {"sampled_boxes": 16, "training_proposals": 64}
+    return defaults
+
+
+def _build(spec: DeticSpec, weights: str | None) -> "Detic":
+    from .network import Detic
+
+    return Detic(spec, weights or "official")
+
+
+def _downloads() -> Iterator[Download]:
+    from .download import checkpoint_path
+    from .text import LOCAL_FILE, text_weights_at_hand
+
+    for name, variant in VARIANTS.items():
+        path = checkpoint_path(variant.url)
+        yield Download(name, path.is_file(), f"put {variant.url} in {path.parent}")
+    yield Download("Detic's CLIP", text_weights_at_hand(), f"set {LOCAL_FILE} to its file, or pass --class-vectors")
+
+
+def _write_detectron2(network: "Detic", names: Sequence[str], folder: Path) -> None:
+    from .official import write_official
+
+    write_official(network, names, folder)
+
+
+DETIC = ModelFamily(
+    name="Detic",
+    models=tuple(VARIANTS),
+    build=_build,
+    parts=("backbone", "rpn", "roi", "box", "projection", "classifier"),
+    trunk_parts=("backbone", "rpn"),
+    classifier_parts=("classifier", "projection"),  # the projection can turn towards fixed random vectors
+    defaults=_defaults,
+    threshold=0.3,
+    spec=DeticSpec,
+    settings={
+        "proposals": Setting(Annotated[int, Interval(ge=1, le=3840)]),  # TensorRT's TopK stops there
+        "proposal_candidates": Setting(Annotated[int, Interval(ge=1, le=3840)]),
+        "nms_rounds": Setting(Annotated[int, Interval(ge=1, le=1024)]),
+        "sampled_boxes": Setting(Annotated[int, Ge(4)]),
+        "training_proposals": Setting(Annotated[int, Ge(1)]),
+    },
+    any_canvas=True,
+    downloads=_downloads,
+    write_detectron2=_write_detectron2,
+)

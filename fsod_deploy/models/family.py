@@ -1,0 +1,69 @@
+"""The record of a model family. It needs the standard library alone, so that `--help` can list the models."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from .spec import NetworkSpec
+
+if TYPE_CHECKING:
+    from .interface import Network
+
+
+class Setting(NamedTuple):
+    """A recipe key that belongs to one family."""
+
+    annotation: Any  # what pydantic checks a value against
+    default: Any = None
+
+
+class Sides:
+    """In an annotation of two numbers: they may be written as 640x480."""
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Callable[[Any], Any]) -> Any:
+        from pydantic_core.core_schema import no_info_before_validator_function
+
+        return no_info_before_validator_function(self._split, handler(source))
+
+    @staticmethod
+    def _split(value: object) -> object:
+        sides = re.split(r"\s*[xX\u00d7]\s*", value.strip()) if isinstance(value, str) else value
+        if not isinstance(sides, list | tuple) or len(sides) != 2:
+            raise ValueError("write it as HEIGHTxWIDTH, such as 640x640")
+        return sides
+
+
+class Download(NamedTuple):
+    """Weights that a family fetches on first use, for `doctor`."""
+
+    name: str
+    cached: bool
+    offline: str  # what to do without a network
+
+
+class Defaults(Protocol):
+    def __call__(self, *, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
+        """The family's values for recipe keys. `train` is always among them."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelFamily:
+    """All that the rest of the project knows of a family. Its functions import torch only when they are called."""
+
+    name: str
+    models: tuple[str, ...]  # the values of --model
+    # From a spec and --weights, which is a path, "imagenet", or "official" or None for the published ones.
+    build: Callable[[Any, str | None], "Network"]
+    parts: tuple[str, ...]  # the keys of `Network.parts`, so that a wrong name is refused before any weights load
+    trunk_parts: tuple[str, ...]
+    classifier_parts: tuple[str, ...]  # each can learn classes whose vectors start from random values
+    defaults: Defaults
+    threshold: float  # the score above which a run answers, until held-out labels give a better one
+    spec: type[NetworkSpec] = NetworkSpec
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    any_canvas: bool = False  # whether the trunk takes other canvases than its own, and so can train on crops
+    downloads: Callable[[], Iterable[Download]] = tuple
+    # Writes a network and its class names into a folder, for the original implementation on detectron2.
+    write_detectron2: Callable[[Any, Sequence[str], Path], None] | None = None

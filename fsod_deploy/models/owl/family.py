@@ -1,0 +1,73 @@
+"""OWL's record. Importing this file loads no torch."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from annotated_types import Interval
+
+from ..family import Download, ModelFamily, Setting, Sides
+from ..spec import NetworkSpec
+from .variants import VARIANTS
+
+if TYPE_CHECKING:
+    from .network import Owl
+
+_Tiles = Annotated[int, Interval(ge=1, le=4)]
+
+
+@dataclass(frozen=True)
+class OwlSpec(NetworkSpec):
+    # The trunk sees the whole image and, if this is more than 1 x 1, as many overlapping tiles of it.
+    tile_rows: _Tiles = 1
+    tile_columns: _Tiles = 1
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        rows, columns = settings.get("tiles", (self.tile_rows, self.tile_columns))
+        return replace(self, tile_rows=rows, tile_columns=columns)
+
+    def trunk_settings(self, *, training: bool) -> dict[str, Any]:
+        return {"tiles": (self.tile_rows, self.tile_columns)}
+
+
+def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
+    return {
+        "train": ("classifier", "box"),
+        "batch_size": 2 if trains_trunk else 16,
+        "learning_rate": 0.05,
+        "part_rates": {"backbone": 2e-6, "last-blocks": 1e-5, "projection": 1e-5},
+        "weight_decay": 0,
+        "l2_sp": 1,
+        "teacher_threshold": 0.1,
+        "teacher_recall": 0.5,
+        "mask": "region",
+        "folds": 0 if trains_trunk else 3,  # a pass per image and step is too much to repeat for every fold
+        "strengths": (0.5, 1.5),
+    }
+
+
+def _build(spec: OwlSpec, weights: str | None) -> "Owl":
+    from .network import Owl
+    from .pretrained import Pretrained
+
+    return Owl(spec, Pretrained(spec.model, weights))
+
+
+def _downloads() -> Iterator[Download]:
+    for name, variant in VARIANTS.items():
+        yield Download(name, bool(variant.hub.cached_folder()), f"pass a copy of {variant.hub.name} with --weights")
+
+
+OWL = ModelFamily(
+    name="OWL",
+    models=tuple(VARIANTS),
+    build=_build,
+    parts=("backbone", "last-blocks", "box", "projection", "classifier"),
+    trunk_parts=("backbone", "last-blocks"),
+    classifier_parts=("classifier",),
+    defaults=_defaults,
+    threshold=0.1,
+    spec=OwlSpec,
+    settings={"tiles": Setting(Annotated[tuple[_Tiles, _Tiles], Sides()], (1, 1))},
+    downloads=_downloads,
+)

@@ -1,0 +1,60 @@
+"""`--devices N`: one job in N processes, which torchrun starts and watches. This file is also their program."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ..errors import FsodError
+from ..files import staged
+from ..models import choose_device
+from ..progress import log, log_to_stderr
+from ..runs import Run
+from ..runtime import parse_device, usable_cores
+from .job import Job
+from .recipe import make_recipe
+
+
+def launch(job: Job, devices: int) -> Run:
+    """Unlike multiprocessing, this does not import the caller's script again."""
+    if (place := choose_device(job.device)).type == "cuda":
+        choose_device(f"cuda:{(parse_device(job.device).gpu or 0) + devices - 1}")
+    log.info("Training in %d processes, on %s.", devices, "a GPU each" if place.type == "cuda" else "the CPU")
+    with TemporaryDirectory(prefix="fsod-deploy-launch-") as folder:
+        request, outcome = Path(folder, "job"), Path(folder, "outcome")
+        request.write_bytes(pickle.dumps((vars(job) | {"recipe": None}, log.getEffectiveLevel())))
+        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--rdzv-backend=c10d"]
+        command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, str(request), str(outcome)]
+        defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // devices, 1)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        with subprocess.Popen(command, env=defaults | dict(os.environ)) as torchrun:
+            try:
+                torchrun.wait()
+            finally:
+                torchrun.terminate()  # which, unlike a kill, it passes on to its processes
+                torchrun.wait()
+        if not outcome.is_file():
+            raise FsodError("A training process ended early; its own message is above. The same command goes on.")
+        result: Run | Exception = pickle.loads(outcome.read_bytes())
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _work(request: Path, outcome: Path) -> None:
+    from .finetuning import finetune
+
+    fields, level = pickle.loads(request.read_bytes())
+    log_to_stderr(level)
+    result: Run | Exception
+    try:
+        result = finetune(Job(**fields | {"recipe": make_recipe(fields["settings"])}))
+    except (FsodError, OSError) as error:
+        result = error
+    with staged(outcome) as scratch:
+        scratch.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    _work(*map(Path, sys.argv[1:]))
