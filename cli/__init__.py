@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from fsod_deploy.errors import FsodError
+from fsod_deploy.errors import FsodError, UsageError
 from fsod_deploy.progress import log_to_stderr
 from fsod_deploy.version import __version__
 
@@ -35,7 +35,7 @@ _COMMANDS = (
 
 
 class _Commands(click.Group):
-    """Finds the command NAME in `NAME.py`, and turns expected failures into a message and exit status 1."""
+    """Finds the command NAME in `NAME.py`, and turns expected failures into a message and an exit status."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -48,6 +48,9 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
+        except UsageError as error:
+            name = ctx.invoked_subcommand or ""
+            raise click.UsageError(str(error), click.Context(self.get_command(ctx, name) or self, ctx, name)) from None
         except (FsodError, OSError) as error:
             raise click.ClickException(str(error)) from None
 

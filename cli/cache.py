@@ -2,7 +2,7 @@
 
 import click
 
-from fsod_deploy.api import KINDS, clear, usage
+from fsod_deploy.api import CACHE_KINDS, cache, clear_cache
 
 from .shared import json_option, print_json, print_table
 
@@ -17,7 +17,7 @@ def command(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand:
         return
-    found = {kind: usage(kind) for kind in KINDS}
+    found = cache()
     if as_json:
         print_json({kind: one._asdict() | {"path": str(one.path)} for kind, one in found.items()})
     else:
@@ -25,13 +25,13 @@ def command(context: click.Context, as_json: bool) -> None:
 
 
 @command.command("clear")
-@click.argument("kinds", nargs=-1, type=click.Choice(list(KINDS)))
+@click.argument("kinds", nargs=-1, type=click.Choice(CACHE_KINDS))
 def _clear(kinds: tuple[str, ...]) -> None:
     """Delete the trunk features, or the kinds that you name.
 
-    Features are computed again when they are needed. Weights are Detic's checkpoints, which its runs need. Images
-    are those that LabelMe files embed, and come back when those files are read again.
+    Features are computed again when they are needed. Weights are Detic's checkpoints, which its runs need. Images,
+    also called pictures, are those that LabelMe files embed, and come back when those files are read again.
     """
     for kind in kinds or ("features",):
-        freed = clear(kind)
+        freed = clear_cache(kind)
         click.echo(f"Deleted {freed.files:,} files, {freed.bytes / 1e6:,.1f} MB, from {freed.path}.")

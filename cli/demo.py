@@ -19,9 +19,9 @@ from .training_options import model_option
 @click.pass_context
 def command(context: click.Context, out: Path | None, model: str, weights: str | None) -> None:
     """Draw a small dataset, then fine-tune, export, serve, predict, evaluate and benchmark."""
-    from fsod_deploy import FsodError
+    from fsod_deploy import FsodError, serve
     from fsod_deploy.data import draw_workbench
-    from fsod_deploy.serving import Server, TritonUnavailable
+    from fsod_deploy.serving import TritonUnavailable
 
     def step(*words: object) -> None:
         """Show a command as it would be typed, and run it."""
@@ -44,7 +44,7 @@ def command(context: click.Context, out: Path | None, model: str, weights: str |
     step("export", run, "--out", repository)
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(Server(repository, http_port=0, grpc_port=0, metrics_port=0))
+            server = stack.enter_context(serve(repository))
             click.secho(
                 f"\nTriton serves {repository} on the {server.device}, as `fsod-deploy serve` would.", bold=True
             )

@@ -9,9 +9,9 @@ from .shared import json_option, print_json
 @json_option
 def command(as_json: bool) -> None:
     """Report what this machine can run, with the fix for each gap. Nothing is downloaded."""
-    from fsod_deploy.api import examine
+    from fsod_deploy import doctor
 
-    findings = examine()
+    findings = doctor()
     if as_json:
         print_json({"checks": [finding._asdict() | {"ok": finding.fix is None} for finding in findings]})
         return

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from .shared import PATH, images_option, json_option, label_mapping_of, label_mapping_options, print_json, print_table
+from .shared import PATH, images_option, json_option, label_mapping_options, print_json, print_table
 
 
 @click.command("inspect")
@@ -13,15 +13,15 @@ from .shared import PATH, images_option, json_option, label_mapping_of, label_ma
 @label_mapping_options
 @images_option
 @json_option
-def command(data: Path, images: Path | None, as_json: bool, **label_mapping: Any) -> None:
+def command(data: Path, as_json: bool, **options: Any) -> None:
     """Count a dataset's images and boxes, and list all its problems.
 
     DATA is an annotation file or a dataset's folder: COCO, LVIS, Label Studio, Pascal VOC, YOLO, LabelMe, TFA or
     nuImages.
     """
-    from fsod_deploy.data import inspect_dataset
+    from fsod_deploy import inspect
 
-    found = inspect_dataset(data, images, label_mapping_of(label_mapping))
+    found = inspect(data, **options)
     if as_json:
         print_json(found.to_json())
     else:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .connection_options import connection_options
-from .live import server_option, switch, task_argument
+from .live import print_version, server_option, task_argument
 
 if TYPE_CHECKING:
     from fsod_deploy import Connection
@@ -22,4 +22,6 @@ def command(task: Path, version: int | None, servers: tuple[str, ...], connectio
 
     A version that fails to load leaves the old one serving. With --server, the exit status is then 1.
     """
-    switch(task, version, False, servers, connection)
+    from fsod_deploy import load_version
+
+    print_version(task, load_version(task, version, servers=servers, connection=connection), servers)

@@ -19,8 +19,8 @@ from .shared import PATH
 )
 @click.option("--live", is_flag=True, help="Follow changes to the repository. Not with --engines.")
 @click.option("--replicas", type=(click.IntRange(min=1),) * 2, default=(2, 8), metavar="LEAST MOST")
-def command(repository: Path, platform: str, **options: Any) -> None:
+def command(repository: Path, **options: Any) -> None:
     """Print Kubernetes manifests, or a Compose file, that serve a repository."""
-    from fsod_deploy.serving import render
+    from fsod_deploy import manifests
 
-    click.echo(render(platform, repository, **options), nl=False)
+    click.echo(manifests(repository, **options), nl=False)

@@ -1,7 +1,7 @@
 """fsod-deploy rebuild"""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import click
 
@@ -17,19 +17,10 @@ from .shared import PATH, device_option, images_option
 @click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: generated images]")
 @images_option
 @device_option
-def command(
-    repository: Path,
-    out: Path | None,
-    format: Literal["tensorrt", "onnx"],
-    check: Path | None,
-    images: Path | None,
-    device: str | None,
-) -> None:
+def command(repository: Path, **options: Any) -> None:
     """Build every task's TensorRT plans for this machine, and check them against the stored ONNX graphs."""
-    from fsod_deploy.data import read_dataset
-    from fsod_deploy.export import rebuild
+    from fsod_deploy import rebuild
 
-    dataset = read_dataset(check, images, role="test") if check else None
-    for built in rebuild(repository, out or repository, format, dataset, device):
-        matched = f"{built.parity['matched']} of {built.parity['compared']} detections match"
-        click.echo(f"Wrote {built.path}, version {built.record.version}. Parity holds: {matched}.")
+    for built in rebuild(repository, **options):
+        matched = f"{built['parity']['matched']} of {built['parity']['compared']} detections match"
+        click.echo(f"Wrote {built['path']}, version {built['version']}. Parity holds: {matched}.")

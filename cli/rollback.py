@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from .connection_options import connection_options
-from .live import server_option, switch, task_argument
+from .live import print_version, server_option, task_argument
 
 if TYPE_CHECKING:
     from fsod_deploy import Connection
@@ -18,4 +18,6 @@ if TYPE_CHECKING:
 @connection_options
 def command(task: Path, servers: tuple[str, ...], connection: "Connection") -> None:
     """Go back to a task's version before the current one. The later ones are kept, for `load`."""
-    switch(task, None, True, servers, connection)
+    from fsod_deploy import rollback
+
+    print_version(task, rollback(task, servers=servers, connection=connection), servers)

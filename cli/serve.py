@@ -1,3 +1,5 @@
+"""fsod-deploy serve"""
+
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -27,12 +29,12 @@ def command(repository: Path, **options: Any) -> None:
 
     It runs until Ctrl-C or SIGTERM. A second Ctrl-C does not wait for requests in flight.
     """
-    from fsod_deploy.serving import Server
+    from fsod_deploy import serve
 
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     click.echo("Starting Triton.", err=True)
-    with suppress(KeyboardInterrupt), Server(repository, **options) as server:
+    with suppress(KeyboardInterrupt), serve(repository, **options) as server:
         lines = [f"Serving {repository} on {server.device}{', and following its changes' * options['live']}."]
         lines += [f"  {url}/{task}" for task in server.tasks for url in (server.http_url, server.grpc_url)]
         lines += [f"  {server.metrics_url}", "", "Try it on an image:", f"  {_curl(server.http_url, server.tasks[0])}"]

@@ -2,16 +2,14 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
+from fsod_deploy.display import cell
 from fsod_deploy.errors import FsodError
-
-if TYPE_CHECKING:
-    from fsod_deploy.data import LabelMapping
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -72,12 +70,6 @@ def label_mapping_options(command: F) -> F:
     return command
 
 
-def label_mapping_of(flags: Mapping[str, Any]) -> "LabelMapping":
-    from fsod_deploy.data import LabelMapping
-
-    return LabelMapping(**{name: value for name, value in flags.items() if value})
-
-
 class CommaList(click.ParamType[tuple[Any, ...]]):
     """Values such as `1,4,8`, as a tuple without repeats."""
 
@@ -109,9 +101,5 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for position, title in enumerate(header):
         table.add_column(title, justify="right" if position else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(_cell, row))
+        table.add_row(*map(cell, row))
     Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
-
-
-def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)

@@ -19,7 +19,6 @@ _METHODS = (*NEGATIVES, "true-negatives", "exhaustive", "tfa-linear", "tfa-cosin
 @click.option("--seeds", type=click.IntRange(min=1), default=3, metavar="N", help="Seeds 0 to N - 1. [default: 3]")
 @click.option(
     "--negatives",
-    "methods",
     type=CommaList(click.Choice(_METHODS)),
     default="naive,pseudo",
     metavar="NAME,...",
@@ -31,37 +30,16 @@ _METHODS = (*NEGATIVES, "true-negatives", "exhaustive", "tfa-linear", "tfa-cosin
 @images_option
 @device_option
 @json_option
-def command(
-    train_data: Path,
-    test_data: Path,
-    out: Path,
-    shots: tuple[int, ...],
-    seeds: int,
-    methods: tuple[str, ...],
-    best_split: bool,
-    novel: tuple[str, ...] | None,
-    config: Path | None,
-    images: Path | None,
-    device: str | None,
-    as_json: bool,
-    **flags: Any,
-) -> None:
+def command(out: Path, as_json: bool, **options: Any) -> None:
     """Compare methods over shots and seeds, and write tables and a plot.
 
     Running it again goes on where it stopped. With longer lists of shots, seeds or methods, only the new runs train.
     """
-    from fsod_deploy.data import read_further
-    from fsod_deploy.evaluation import document, markdown, summarise, write_tables
-    from fsod_deploy.training import Study, gather_settings, make_recipe, read_data
+    from fsod_deploy import study
 
-    settings = gather_settings(config, flags)
-    train, validation = read_data(train_data, images, settings, own_validation=False)
-    test = make_recipe(settings).label_mapping.apply(read_further(test_data, images, "test"))
-    results = Study(train, test, validation, out, settings, novel or (), device).run(shots, seeds, methods, best_split)
-    baseline = "naive" if "naive" in methods else methods[0]
-    write_tables(results, baseline, out)
+    results = study(out=out, **options)
     if as_json:
-        print_json(document(results, baseline))
+        print_json(results.to_json())
     else:
-        click.echo(markdown(summarise(results, baseline), baseline))
+        click.echo(results.to_markdown())
         click.echo(f"Wrote results.md, .csv, .json and .png in {out}.")

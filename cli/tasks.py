@@ -1,6 +1,5 @@
 """fsod-deploy tasks"""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -18,25 +17,9 @@ if TYPE_CHECKING:
 @json_option
 def command(place: str, connection: "Connection", as_json: bool) -> None:
     """List a repository's tasks and their versions, or what a server runs."""
-    from contextlib import closing
+    from fsod_deploy import tasks
 
-    from fsod_deploy.runtime import list_versions, require_tasks
-    from fsod_deploy.serving import connect, read_state, served_tasks
-
-    if "://" in place:
-        with closing(connect(place, connection)[0]) as transport:
-            tasks, state = list(served_tasks(transport, place).values()), read_state(transport)
-        versions = {task.name: [task.version] for task in tasks}
-        for name, failure in state.failures.items() if state else ():
-            click.echo(f"Warning: The current version of {name} does not load: {failure.reason}", err=True)
-    else:
-        tasks = require_tasks(Path(place))
-        versions = {task.name: list(list_versions(Path(place, task.name))) for task in tasks}
-    rows = [
-        task.model_dump(include={"name", "version", "model", "format", "precision"})
-        | {"versions": versions[task.name], "classes": task.decoding.classes, "trunk": task.steps.trunk}
-        for task in tasks
-    ]
+    rows = tasks(place, connection=connection)
     if as_json:
         print_json(rows)
         return

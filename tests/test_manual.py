@@ -5,6 +5,7 @@ examples that need the paper's datasets are only parsed. Docker's are not covere
 """
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -44,12 +45,15 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_run, tmp_path, mon
     shutil.copytree(workbench.parent, tmp_path / "my-export")
     shutil.copy(workbench, tmp_path / "labels.json")
     shutil.copy(tmp_path / "images" / "test-00.jpg", tmp_path / "photo.jpg")
+    shutil.copy(tmp_path / "photo.jpg", tmp_path / "tank.jpg")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path / "cache"))
     real, text = fsod_deploy.finetune, "\n".join(steps(page))
 
     def finetune(data, out, **given):
-        small = {"weights": tiny_owl, "steps": 2} if given.get("model") else small_detic(tmp_path)
+        small = (
+            {"weights": tiny_owl, "steps": 2} if given.get("model") or given.get("config") else small_detic(tmp_path)
+        )
         return real(data, out, **given | {key: value for key, value in small.items() if given.get(key) is None})
 
     monkeypatch.setattr(fsod_deploy, "finetune", finetune)
@@ -72,6 +76,11 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_run, tmp_path, mon
                 # The last value of a flag counts. A latency gate would make this a timed test.
                 result = run_cli(*words, *(["--requests", 2, "--max-p99", 1e6] if words[0] == "benchmark" else []))
                 assert result.exit_code == 0, f"{step}\n{result.stderr}"
+
+
+def test_the_command_reference_is_current():
+    script = runpy.run_path(str(ROOT / "scripts" / "write_cli_docs.py"))
+    assert script["PAGE"].read_text("utf-8") == script["render"](), "Run: python scripts/write_cli_docs.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

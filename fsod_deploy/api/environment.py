@@ -13,7 +13,7 @@ from ..files import cache_root
 from ..models import FAMILIES
 from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
-from .storage import KINDS, usage
+from .storage import cache
 
 _LITTLE_ROOM = 2e9
 
@@ -24,7 +24,8 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-def examine() -> list[Finding]:
+def doctor() -> list[Finding]:
+    """What this machine can run. A finding has a `name`, what was `found`, and a `fix` if it is a gap."""
     checks: dict[str, Callable[[], Iterator[Finding]]] = {
         "Machine": _machine,
         "PyTorch": _pytorch,
@@ -102,7 +103,7 @@ def _weights() -> Iterator[Finding]:
 def _cache() -> Iterator[Finding]:
     root = cache_root().absolute()
     home: Path = next(folder for folder in (root, *root.parents) if folder.exists())
-    free, used = shutil.disk_usage(home).free, sum(usage(kind).bytes for kind in KINDS)
+    free, used = shutil.disk_usage(home).free, sum(usage.bytes for usage in cache().values())
     fix = None
     if not home.is_dir() or not os.access(home, os.W_OK):
         fix = "It cannot be written. Set FSOD_DEPLOY_CACHE to another folder."

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .arguments import StrPath, optional_path
+from .arguments import Data, StrPath, as_path, optional_data, optional_path
 
 
 def export(
@@ -12,7 +12,7 @@ def export(
     name: str | None = None,
     format: str = "onnx",
     precision: str = "fp32",
-    check: StrPath | None = None,
+    check: Data | None = None,
     images: StrPath | None = None,
     max_batch: int = 8,
     proposals: int | None = None,
@@ -20,21 +20,39 @@ def export(
 ) -> Path:
     """Add `run` to the Triton model repository `out`, and return the task's folder, which `load` takes.
 
-    The task is called `name`, by default as the run's folder is. `format` is "onnx" or "tensorrt", and `precision`
-    "fp32", "fp16" or "int8". The export is compared with the run, on the labelled data `check` (with its images in
-    `images`) or else on some of the run's own. If they differ, `ParityError` is raised and `out` stays as it was.
-    `proposals` lowers the number of regions that a Detic names.
+    The export is compared with the run. If they differ, `ParityError` is raised and `out` stays as it was.
 
-    With `format="detectron2"`, the returned folder holds a Detic run as a checkpoint in the official layout.
+    Args:
+        run: A `Run`, or its path.
+        out: The repository to make or add to.
+        name: The task's name. By default, that of the run's folder.
+        format: "onnx" or "tensorrt". With "detectron2", the returned folder holds a Detic run as a checkpoint in
+            the official layout.
+        precision: "fp32", "fp16" or "int8".
+        check: The labels to compare on, as a path or a `Dataset`. By default, some of the run's own images are used.
+        images: The folder with the images of `check`, if they are not beside it.
+        max_batch: The most images in one pass.
+        proposals: Lowers the number of regions that a Detic classifies.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
     """
     if format == "detectron2":
         from ..export import export_checkpoint
 
-        return export_checkpoint(Path(run), Path(out), name, precision, optional_path(check))
+        return export_checkpoint(
+            as_path(run, "run"), as_path(out, "out"), name, precision, optional_data(check, "check")
+        )
     from ..export import check_request
 
     request = check_request(
-        Path(run), Path(out), name, format, precision, optional_path(check), optional_path(images), max_batch, proposals
+        as_path(run, "run"),
+        as_path(out, "out"),
+        name,
+        format,
+        precision,
+        optional_data(check, "check"),
+        optional_path(images, "images"),
+        max_batch,
+        proposals,
     )
     from ..export import export_run
 

@@ -1,16 +1,19 @@
 """Fine-tuning a detector, and comparing ways to."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .arguments import StrPath, optional_path
+from ..data import Dataset, read_further
+from .arguments import Data, Names, StrPath, as_counts, as_data, as_int, as_names, as_path, optional_path, wrong_type
 
 if TYPE_CHECKING:
+    from ..evaluation import StudyResults
     from ..runs import Run
 
 
 def finetune(
-    data: StrPath,
+    data: Data,
     out: StrPath,
     *,
     images: StrPath | None = None,
@@ -20,17 +23,84 @@ def finetune(
     overwrite: bool = False,
     **settings: Any,
 ) -> "Run":
-    """Fine-tune a detector on the labels in `data`, and store it as the run `out`.
+    """Fine-tune a detector on a few labelled boxes per class, and store it as a run.
 
-    `settings` are recipe keys, such as `model="owlvit-b32"`, `shots=10` or `negatives="naive"`. They override the
-    recipe file `config`, which overrides the model's defaults. `images` is the images' folder, if they are not
-    beside `data`. `device` is "cpu" or "cuda", by default the GPU if there is one. An existing run is replaced only
-    with `overwrite`.
+    Args:
+        data: An annotation file, a dataset's folder or a `Dataset`.
+        out: The run's folder.
+        images: The images' folder, if they are not beside the labels.
+        config: A recipe file, or the name of one of the project's, such as "accurate".
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        devices: How many processes train together, each on its own GPU. By default 1, or torchrun's number.
+        overwrite: Whether to replace an existing run.
+        **settings: Recipe keys, such as `model="owlvit-b32"`, `shots=10` or `negatives="naive"`. They override
+            `config`, which overrides the model's defaults. `val` may be a `Dataset`.
     """
-    from ..training import gather_settings, plan, read_data
-
-    settings = gather_settings(optional_path(config), settings)
-    job = plan(*read_data(Path(data), optional_path(images), settings), Path(out), settings, device, overwrite, devices)
     from ..training import finetune as train
+    from ..training import plan
 
-    return train(job)
+    folder = as_path(out, "out")
+    settings, dataset, validation = _read(as_data(data), images, config, settings, own_validation=True)
+    return train(plan(dataset, validation, folder, settings, device, overwrite, devices))
+
+
+def study(
+    train_data: Data,
+    test_data: Data,
+    out: StrPath,
+    *,
+    shots: int | Sequence[int] = 10,
+    seeds: int = 3,
+    negatives: Names = ("naive", "pseudo"),
+    best_split: bool = False,
+    novel: Names | None = None,
+    images: StrPath | None = None,
+    config: StrPath | None = None,
+    device: str | None = None,
+    devices: int | None = None,
+    **settings: Any,
+) -> "StudyResults":
+    """Compare methods over shots and seeds, and write tables and a plot. A second call goes on where one stopped.
+
+    Args:
+        train_data: The labels to draw shots from: an annotation file, a dataset's folder or a `Dataset`.
+        test_data: The labels to score on, likewise.
+        out: The folder for the runs and the tables.
+        shots: The numbers of boxes per class.
+        seeds: How many splits to draw at each, with the seeds from 0.
+        negatives: The methods: the values of that recipe key, "true-negatives", "exhaustive", "tfa-linear" and
+            "tfa-cosine".
+        best_split: Whether to also give the last method each class's best shots, chosen on `val`.
+        novel: Classes to report apart from the rest.
+        images: The images' folder, if they are not beside the labels.
+        config: A recipe file, or the name of one of the project's.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        devices: How many processes train together, each on its own GPU. By default 1, or torchrun's number.
+        **settings: Recipe keys, as for `finetune`.
+    """
+    from ..evaluation import StudyResults
+    from ..training import METHODS, Study, make_recipe
+
+    methods, counts, folder = as_names(negatives, "negatives"), as_counts(shots, "shots"), as_path(out, "out")
+    if not methods or set(methods) - METHODS.keys():
+        raise wrong_type("negatives", f"some of {', '.join(METHODS)}", negatives)
+    given = as_data(train_data, "train_data")
+    settings, train, validation = _read(given, images, config, settings, own_validation=False)
+    test = read_further(as_data(test_data, "test_data"), optional_path(images), "test")
+    test = make_recipe(settings).label_mapping.apply(test)
+    work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices)
+    runs = work.run(counts, as_int(seeds, "seeds"), methods, best_split)
+    results = StudyResults(runs, "naive" if "naive" in methods else methods[0])
+    results.write(folder)
+    return results
+
+
+def _read(
+    data: Path | Dataset, images: StrPath | None, config: StrPath | None, flags: dict[str, Any], *, own_validation: bool
+) -> tuple[dict[str, Any], Dataset, Dataset | None]:
+    """The settings, the training labels and the validation labels. Settings are stored, so they only name `val`."""
+    from ..training import gather_settings, read_data
+
+    val = flags["val"] if isinstance(flags.get("val"), Dataset) else None
+    settings = gather_settings(optional_path(config, "config"), flags | ({"val": val.source} if val else {}))
+    return settings, *read_data(data, optional_path(images, "images"), settings, val=val, own_validation=own_validation)

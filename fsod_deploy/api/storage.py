@@ -4,10 +4,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import FsodError
 from ..files import cache_root
 
-# Per subfolder, the files that are ours.
-KINDS = {"features": ("*.safetensors", ".partial-*"), "weights": ("*.pth", ".partial-*"), "pictures": ("*/*",)}
+# Per subfolder, the files that are ours. "pictures" holds the images that LabelMe files embed.
+_KINDS = {"features": ("*.safetensors", ".partial-*"), "weights": ("*.pth", ".partial-*"), "pictures": ("*/*",)}
+_FOLDERS = {kind: kind for kind in _KINDS} | {"images": "pictures"}
+CACHE_KINDS = tuple(_FOLDERS)
 
 
 class Usage(NamedTuple):
@@ -16,7 +19,27 @@ class Usage(NamedTuple):
     bytes: int
 
 
-def usage(kind: str) -> Usage:
+def cache() -> dict[str, Usage]:
+    """What the cache holds: the `path`, `files` and `bytes` of "features", "weights" and "pictures"."""
+    return {kind: _usage(kind) for kind in _KINDS}
+
+
+def clear_cache(kind: str = "features") -> Usage:
+    """Delete one kind of cached file, and return what was there.
+
+    Args:
+        kind: "features", which are computed again when needed; "weights", which Detic's runs need; or "images",
+            also called "pictures", which come back when their LabelMe files are read again.
+    """
+    if kind not in CACHE_KINDS:
+        raise FsodError(f"The cache has no {kind!r}. Choose one of {', '.join(CACHE_KINDS)}.")
+    freed = _usage(_FOLDERS[kind])
+    for file in _files(_FOLDERS[kind]):
+        file.unlink(missing_ok=True)
+    return freed
+
+
+def _usage(kind: str) -> Usage:
     sizes = []
     for file in _files(kind):
         with suppress(FileNotFoundError):  # another process evicted it
@@ -24,13 +47,5 @@ def usage(kind: str) -> Usage:
     return Usage(cache_root() / kind, len(sizes), sum(sizes))
 
 
-def clear(kind: str) -> Usage:
-    """Returns what was there."""
-    freed = usage(kind)
-    for file in _files(kind):
-        file.unlink(missing_ok=True)
-    return freed
-
-
 def _files(kind: str) -> list[Path]:
-    return [file for pattern in KINDS[kind] for file in (cache_root() / kind).glob(pattern) if file.is_file()]
+    return [file for pattern in _KINDS[kind] for file in (cache_root() / kind).glob(pattern) if file.is_file()]

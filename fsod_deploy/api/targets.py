@@ -1,13 +1,15 @@
 """From a TARGET to its detector. Only the runtime that it needs is imported."""
 
-import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from ..errors import FsodError
+from ..errors import FsodError, UsageError
 from ..runtime import Detector, TaskGroup
 from ..serving import Connection
-from .arguments import StrPath
+from .arguments import Names, StrPath, as_names, as_text
+
+Target = StrPath | Detector
 
 
 def load(
@@ -18,12 +20,17 @@ def load(
     precision: str | None = None,
     connection: Connection | None = None,
 ) -> Detector:
-    """Open a run, `REPO/TASK`, `http://HOST:PORT/TASK` or `grpc://HOST:PORT/TASK`. All give the same detections.
+    """Open a detector. A run, its export and its served task give the same detections.
 
-    `hf:NAME` opens a zero-shot detector of transformers, which looks for `classes`. A run on a GPU takes
-    `precision="fp16"`. `connection` has the settings for a server.
+    Args:
+        target: A `Run` or its path, `REPO/TASK`, `http://HOST:PORT/TASK`, `grpc://HOST:PORT/TASK`, or `hf:NAME` for
+            a zero-shot detector of transformers.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        classes: What `hf:NAME` looks for.
+        precision: For a run: "fp32", the default, or "fp16" on a GPU.
+        connection: The settings for a server.
     """
-    return open_target(target, device, classes, connection=connection, precision=precision)
+    return _open(target_text(target), device, classes, False, connection, precision)
 
 
 def load_tasks(
@@ -33,22 +40,55 @@ def load_tasks(
     device: str | None = None,
     connection: Connection | None = None,
 ) -> TaskGroup:
-    """Open some `tasks`, by default all, of a repository or of a server such as `grpc://HOST:PORT`."""
-    return open_group(target, tasks, device, connection)
+    """Open several tasks that answer for an image together. Those that share a trunk pay for one pass through it.
+
+    Args:
+        target: A repository, or a server such as `grpc://HOST:PORT`.
+        tasks: Their names. By default, all.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        connection: The settings for a server.
+    """
+    text = as_text(target, "target", "a repository or a server's address")
+    names = None if tasks is None else as_names(tasks, "tasks")
+    if "://" in text:
+        from ..serving import TritonGroup
+
+        return TritonGroup(text, names, connection)
+    from ..runtime import ExportedGroup
+
+    return ExportedGroup(Path(text).expanduser(), names, device)
+
+
+def target_text(target: object) -> str:
+    return as_text(target, "target", "a run, REPO/TASK or a served task's address")
 
 
 def open_target(
-    target: str | os.PathLike[str],
+    target: Target,
     device: str | None,
-    classes: Sequence[str] | None = None,
+    classes: Names | None = None,
     *,
     cached: bool = False,
     connection: Connection | None = None,
     precision: str | None = None,
+) -> AbstractContextManager[Detector]:
+    """A detector that the caller opened stays open. With `cached`, a run may use the feature cache: do not time it."""
+    if not isinstance(target, Detector):
+        return _open(target_text(target), device, classes, cached, connection, precision)
+    if device or precision:
+        raise UsageError("An open Detector has its own device and precision. Give those to `load`.")
+    return nullcontext(target)
+
+
+def _open(
+    text: str,
+    device: str | None,
+    classes: Names | None,
+    cached: bool,
+    connection: Connection | None,
+    precision: str | None,
 ) -> Detector:
-    """`classes` are for `hf:NAME`. With `cached`, a run may use the feature cache, so it must not be timed."""
-    text = os.fspath(target)
-    if precision and not is_run(text):
+    if precision and not names_a_run(text):
         raise FsodError(f"Only a run takes a precision here, and {text} is none. An export has its own.")
     if "://" in text:
         from ..serving import TritonDetector
@@ -59,11 +99,11 @@ def open_target(
             raise FsodError(f"{text} needs the names of what to look for. Pass them as classes (--classes).")
         from ..models import HubDetector
 
-        return HubDetector(text.removeprefix("hf:"), classes, device)
+        return HubDetector(text.removeprefix("hf:"), as_names(classes, "classes"), device)
 
     check_target(text)
     path = Path(text).expanduser()
-    if is_run(text):
+    if names_a_run(text):
         from ..runs import open_run
 
         return open_run(path, device, cached=cached, precision=precision or "fp32")
@@ -72,30 +112,17 @@ def open_target(
     return open_task(path, device)
 
 
-def open_group(
-    target: str | os.PathLike[str], tasks: Sequence[str] | None, device: str | None, connection: Connection | None
-) -> TaskGroup:
-    text = os.fspath(target)
-    if "://" in text:
-        from ..serving import TritonGroup
-
-        return TritonGroup(text, tasks, connection)
-    from ..runtime import ExportedGroup
-
-    return ExportedGroup(Path(text).expanduser(), tasks, device)
-
-
-def is_run(text: str) -> bool:
+def names_a_run(text: str) -> bool:
     return (Path(text).expanduser() / "run.json").is_file()
 
 
 def check_target(text: str, connection: Connection | None = None) -> None:
     """Refuse a path or a server that is not there, without loading any model."""
     if "://" in text:
-        open_target(text, None, connection=connection).close()
+        load(text, connection=connection).close()
         return
     path = Path(text).expanduser()
-    if text.startswith("hf:") or is_run(text):
+    if text.startswith("hf:") or names_a_run(text):
         return
     from ..runtime import list_tasks
 

@@ -4,6 +4,7 @@ from .files.documents import first_fault as first_fault
 from .files.documents import load_json as load_json
 from .files.documents import load_yaml as load_yaml
 from .files.listing import list_images as list_images
+from .files.roles import Role as Role
 from .formats.coco_writer import check_destination as check_destination
 from .formats.coco_writer import write_coco as write_coco
 from .formats.discovery import find_subsets as find_subsets
@@ -14,6 +15,7 @@ from .images import check_length as check_length
 from .images import path_of as path_of
 from .images import read_image as read_image
 from .images import upright_size as upright_size
+from .inspection import Inspection as Inspection
 from .inspection import inspect_dataset as inspect_dataset
 from .label_mapping import LabelMapping as LabelMapping
 from .loading import choose_subset as choose_subset

@@ -9,7 +9,10 @@ from itertools import chain, combinations
 from pathlib import Path
 from typing import Any
 
+from ..display import html_table
 from ..errors import FsodError
+from .dataset import Dataset
+from .files.roles import Role
 from .formats.discovery import find_subsets
 from .label_mapping import LabelMapping
 from .loading import read_subset
@@ -25,7 +28,7 @@ class FileSummary:
     federated: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
     """Totals over every annotation file of a dataset. Crowds are counted apart from boxes."""
 
@@ -44,14 +47,29 @@ class Inspection:
         """Here "warnings" lists every problem, so an empty list means clean data."""
         return asdict(self) | {"warnings": self.errors + self.warnings}
 
+    def __repr__(self) -> str:
+        problems = f"{len(self.errors):,} errors, {len(self.warnings):,} warnings"
+        return f"Inspection({self.format}: {self.images:,} images, {self.boxes:,} boxes, {problems})"
 
-def inspect_dataset(path: Path, images: Path | None = None, label_mapping: LabelMapping | None = None) -> Inspection:
+    def _repr_html_(self) -> str:
+        counts = html_table(
+            repr(self), ("Class", "Boxes"), ((name, self.per_class.get(name, 0)) for name in self.classes)
+        )
+        problems = [*(("Error", text) for text in self.errors), *(("Warning", text) for text in self.warnings)]
+        return counts + (html_table("Problems", (), problems) if problems else "")
+
+
+def inspect_dataset(
+    data: Path | Dataset, images: Path | None = None, label_mapping: LabelMapping | None = None
+) -> Inspection:
     """Count and check a file, or all those in a folder. It only fails if no file can be parsed."""
-    datasets = []
+    datasets: list[Dataset] = []
     errors: list[str] = []
     warnings: list[str] = []
-    roles = []
-    for subset in find_subsets(path):
+    roles: list[Role | None] = []
+    if isinstance(data, Dataset):
+        datasets, roles, warnings = [data], [None], list(data.warnings)
+    for subset in () if isinstance(data, Dataset) else find_subsets(data):
         try:
             dataset, problems = read_subset(subset, images)
         except FsodError as error:
@@ -73,7 +91,9 @@ def inspect_dataset(path: Path, images: Path | None = None, label_mapping: Label
                 f"{dataset.source}: {len(shared):,} of its images are also in {other.source}, which makes figures "
                 f"too hopeful: {listed([sample.path.name for sample in shared], 3)}. Keep each in one set."
             )
-    warnings += _near_namesakes({name for dataset in datasets for name in dataset.names}, path)
+    warnings += _near_namesakes(
+        {name for dataset in datasets for name in dataset.names}, data.source if isinstance(data, Dataset) else data
+    )
 
     counts: Counter[str] = Counter()
     for dataset in datasets:

@@ -18,18 +18,27 @@ _STAND_INS: dict[Role, tuple[Role, ...]] = {"train": ("train",), "val": ("val",)
 
 
 def read_dataset(
-    path: Path, images: Path | None = None, *, role: Role | None = None, need_images: bool = True
+    path: Path | Dataset,
+    images: Path | None = None,
+    *,
+    role: Role | None = None,
+    shots: int | None = None,
+    need_images: bool = True,
 ) -> Dataset:
-    """Read and check an annotation file, or the subset of a folder that serves `role`.
+    """Read and check an annotation file, or the subset of a folder that serves `role`. A `Dataset` is passed on.
 
     `images` is the images' folder, if it is not a usual one. Without `need_images`, a missing image whose size
     is declared is no error.
     """
-    return read_checked(choose_subset(path, find_subsets(path), role), images, need_images=need_images)
+    if isinstance(path, Dataset):
+        return path
+    return read_checked(choose_subset(path, find_subsets(path), role, shots), images, need_images=need_images)
 
 
-def read_further(path: Path, images: Path | None, role: Role) -> Dataset:
+def read_further(path: Path | Dataset, images: Path | None, role: Role) -> Dataset:
     """A command's second dataset. `images` was given for the first, and only counts if this one needs it too."""
+    if isinstance(path, Dataset):
+        return path
     subset = choose_subset(path, find_subsets(path), role)
     return read_checked(subset, images if images and read_subset(subset, None)[1].errors else None)
 

@@ -2,8 +2,8 @@ from .average_precision import Protocol as Protocol
 from .average_precision import check_scorable as check_scorable
 from .average_precision import score as score
 from .diagnosis import Share as Share
-from .drawing import draw_detections as draw_detections
 from .drawing import drawing_paths as drawing_paths
+from .drawing import save_drawing as save_drawing
 from .evaluator import compare_classes as compare_classes
 from .evaluator import detect_all as detect_all
 from .evaluator import evaluate as evaluate
@@ -18,8 +18,5 @@ from .report.page import write_report as write_report
 from .results import read_results as read_results
 from .results_writer import ResultsWriter as ResultsWriter
 from .study_tables import Result as Result
-from .study_tables import document as document
-from .study_tables import markdown as markdown
-from .study_tables import summarise as summarise
-from .study_tables import write_tables as write_tables
+from .study_tables import StudyResults as StudyResults
 from .thresholds import choose_thresholds as choose_thresholds

@@ -1,7 +1,7 @@
 """Telling a detector that does not find objects from one that finds but misnames them."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,6 @@ class Share:
 
     overall: float | None
     per_class: dict[str, float | None]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def proposal_recall(dataset: Dataset, regions: Sequence[NDArray[np.floating[Any]]], iou: float = 0.5) -> Share:

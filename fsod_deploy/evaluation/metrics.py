@@ -3,8 +3,11 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..display import html_table
+from .diagnosis import Share
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Metrics:
     """Average precision, from 0 to 100. None stands for a class, size or cohort that has no boxes."""
 
@@ -24,6 +27,21 @@ class Metrics:
     federated: bool
     """Whether each image was scored only on the classes known in it."""
     images: int
+    proposal_recall: Share | None = None
+    """With `diagnose`: the labelled boxes that some proposal overlaps."""
+    naming_accuracy: Share | None = None
+    """With `diagnose`: the labelled boxes whose own class scores highest."""
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if value is not None}
+
+    def __repr__(self) -> str:
+        return f"Metrics(ap={self.ap:.1f}, ap50={self.ap50:.1f}, ap75={self.ap75:.1f}, images={self.images})"
+
+    def _repr_html_(self) -> str:
+        tables = {"Class": self.per_class, "Size": self.by_size, "Cohort": self.by_cohort}
+        return "".join(
+            html_table(repr(self) if title == "Class" else "", (title, "AP"), figures.items())
+            for title, figures in tables.items()
+            if figures
+        )

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, NamedTuple
 
+from ..display import html_table
 from ..files import staged, write_text
 from .metrics import Metrics
 
@@ -65,28 +66,54 @@ def summarise(results: Sequence[Result], baseline: str) -> list[Row]:
 
 
 def markdown(rows: Sequence[Row], baseline: str) -> str:
+    header, *lines = _table(rows, baseline)
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
+
+
+def _table(rows: Sequence[Row], baseline: str) -> list[list[str]]:
     header = ["Shots", "Method", "Seeds", "AP", f"Over {baseline}", "AP50", *(f"AP {name}" for name in rows[0].cohorts)]
-    lines = [header, ["---"] * len(header)]
+    lines = [header]
     for row in rows:
         figures = [_cell(row.ap, row.spread), _cell(row.gain, row.gain_spread, "+"), _cell(row.ap50)]
         lines.append([str(row.shots), row.method, str(row.seeds), *figures, *map(_cell, row.cohorts.values())])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return lines
 
 
-def document(results: Sequence[Result], baseline: str) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "baseline": baseline,
-        "summary": [asdict(row) for row in summarise(results, baseline)],
-        "runs": [result._asdict() | {"metrics": result.metrics.to_json()} for result in results],
-    }
+@dataclass(frozen=True, repr=False)
+class StudyResults:
+    runs: list[Result]
+    baseline: str  # the method that the others are compared with
+
+    @property
+    def summary(self) -> list[Row]:
+        return summarise(self.runs, self.baseline)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "baseline": self.baseline,
+            "summary": [asdict(row) for row in self.summary],
+            "runs": [result._asdict() | {"metrics": result.metrics.to_json()} for result in self.runs],
+        }
+
+    def to_markdown(self) -> str:
+        return markdown(self.summary, self.baseline)
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / "results.md", self.to_markdown())
+        write_text(folder / "results.json", json.dumps(self.to_json(), indent=2))
+        write_text(folder / "results.csv", _csv(self.summary))
+        _plot(self.summary, folder / "results.png")
+
+    def __repr__(self) -> str:
+        return f"StudyResults({len(self.runs)} runs of {', '.join(dict.fromkeys(run.method for run in self.runs))})"
+
+    def _repr_html_(self) -> str:
+        header, *lines = _table(self.summary, self.baseline)
+        return html_table(repr(self), header, lines)
 
 
-def write_tables(results: Sequence[Result], baseline: str, folder: Path) -> None:
-    """results.md, results.csv, results.json and results.png."""
-    rows = summarise(results, baseline)
-    write_text(folder / "results.md", markdown(rows, baseline))
-    write_text(folder / "results.json", json.dumps(document(results, baseline), indent=2))
+def _csv(rows: Sequence[Row]) -> str:
     records = [asdict(row) for row in rows]
     for record in records:
         record.update({f"ap_{name}": ap for name, ap in record.pop("cohorts").items()})
@@ -94,8 +121,7 @@ def write_tables(results: Sequence[Result], baseline: str, folder: Path) -> None
     writer = csv.DictWriter(table, list(records[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(records)
-    write_text(folder / "results.csv", table.getvalue())
-    _plot(rows, folder / "results.png")
+    return table.getvalue()
 
 
 def _plot(rows: Sequence[Row], path: Path) -> None:

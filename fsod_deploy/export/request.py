@@ -34,7 +34,7 @@ def check_request(
     name: str | None,
     format: str,
     precision: str,
-    check: Path | None,
+    check: Path | Dataset | None,
     images: Path | None,
     max_batch: int,
     proposals: int | None = None,
@@ -60,7 +60,7 @@ def check_request(
         check_scorable(dataset)
         if not set(dataset.names) & set(manifest.decoding.classes):
             raise FsodError(
-                f"--check {check} has none of the classes of {run}. Give data that the run was trained for."
+                f"--check {dataset.source} has none of the classes of {run}. Give data that the run was trained for."
             )
     return Request(
         run, manifest, repository, name, cast(Format, format), cast(Precision, precision), dataset, max_batch, proposals

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import BaseModel, SerializeAsAny, TypeAdapter, ValidationError
 
 from ..data import Dataset, write_coco
+from ..display import html_table
 from ..errors import FsodError, check_format_version
 from ..files import cache_root, sha256_of, staged
 from ..models import NetworkSpec, build_network, family_of, model_names
@@ -31,7 +32,7 @@ SPLIT = "split.json"
 REPORT = "report.html"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Run:
     """A finished fine-tuning. Pass it, or its path, to `export` or `load`."""
 
@@ -43,6 +44,16 @@ class Run:
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({self.path}: {self.model}, {len(self.classes)} classes)"
+
+    def _repr_html_(self) -> str:
+        before, after = ((self.metrics.get(key) or {}).get("per_class", {}) for key in ("before", "after"))
+        thresholds = {name: f"{value:.2f}" for name, value in self.metrics.get("thresholds", {}).items()}
+        rows = ((name, before.get(name), after.get(name), thresholds.get(name)) for name in self.classes)
+        source = f", measured on {self.metrics['measured_on']}" if after else ""
+        return html_table(f"{self!r}{source}", ("Class", "AP before", "AP after", "Threshold"), rows)
 
 
 class Base(BaseModel, frozen=True):

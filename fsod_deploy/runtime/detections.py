@@ -1,8 +1,8 @@
-"""What a detector returns."""
+"""What a detector returns. Export copies this file into the Triton steps, which have only numpy and Pillow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from ..errors import FsodError
 
 if TYPE_CHECKING:
     import supervision
+    from PIL import Image
+
+    from ..data import ImageSource
 
 
 class Detection(NamedTuple):
@@ -21,9 +24,12 @@ class Detection(NamedTuple):
     box: tuple[float, float, float, float]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detections:
-    """The N objects found in one image, best first. Iterating or indexing gives `Detection`s."""
+    """The N objects found in one image, best first. Iterating, or an integer index, gives `Detection`s.
+
+    A boolean mask, an array of indices or a slice gives a copy with those rows, as in `found[found.scores > 0.5]`.
+    """
 
     boxes: NDArray[np.float32]
     """[N, 4]: x1, y1, x2, y2 in pixels of the original, upright image."""
@@ -37,12 +43,49 @@ class Detections:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, index: int) -> Detection:
-        x1, y1, x2, y2 = self.boxes[index].tolist()
-        return Detection(self.labels[index], float(self.scores[index]), (x1, y1, x2, y2))
+    @overload
+    def __getitem__(self, index: int | np.integer[Any]) -> Detection: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | NDArray[Any]) -> "Detections": ...
+    def __getitem__(self, index: Any) -> "Detection | Detections":
+        if isinstance(index, int | np.integer):
+            x1, y1, x2, y2 = self.boxes[int(index)].tolist()
+            return Detection(self.labels[index], float(self.scores[index]), (x1, y1, x2, y2))
+        kinds = f"an integer, a slice, a list of indices or a mask of {len(self)} booleans"
+        try:
+            rows = np.arange(len(self))[index]
+        except (IndexError, TypeError, ValueError) as error:
+            raise FsodError(f"Detections take {kinds} ({error}).") from None
+        if rows.ndim > 1:
+            raise FsodError(f"Detections take {kinds}, and this index has {rows.ndim} dimensions.")
+        if not rows.ndim:
+            return self[int(rows)]
+        return Detections(
+            self.boxes[rows], self.scores[rows], self.classes[rows], tuple(self.labels[row] for row in rows)
+        )
 
     def __iter__(self) -> Iterator[Detection]:
-        return map(self.__getitem__, range(len(self)))
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        best = [f"{label} {score:.2f}" for label, score in zip(self.labels[:3], self.scores, strict=False)]
+        return f"Detections({len(self)}{': ' * bool(best)}{', '.join(best)}{', ...' * (len(self) > 3)})"
+
+    def _repr_html_(self) -> str:
+        from ..display import html_table
+
+        rows = ((label, f"{score:.2f}", *box) for label, score, box in self)
+        return html_table(f"{len(self)} detections", ("Label", "Score", "x1", "y1", "x2", "y2"), rows)
+
+    def draw(self, image: "ImageSource") -> "Image.Image":
+        """An upright RGB copy of the image, with the boxes, labels and scores.
+
+        Args:
+            image: The image that they were found in: a path, encoded bytes, a PIL image or a uint8 array.
+        """
+        from .drawing import draw_detections
+
+        return draw_detections(image, self)
 
     def to_supervision(self) -> "supervision.Detections":
         """A copy for the `supervision` package, with the labels in `data["class_name"]`."""

@@ -71,6 +71,9 @@ class Detector(ABC):
     def close(self) -> None:
         """Release the model or the connection."""
 
+    def __repr__(self) -> str:
+        return f"Detector({self.runtime}, {self.precision}, on {self.device})"
+
     def __enter__(self) -> Self:
         return self
 

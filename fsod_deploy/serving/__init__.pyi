@@ -8,11 +8,9 @@ from .client.state import await_version as await_version
 from .client.state import read_state as read_state
 from .client.state import require_live as require_live
 from .client.transport import Transport as Transport
-from .load_generator import benchmark as benchmark
+from .load_generator import measure as measure
 from .load_generator import read_images as read_images
-from .load_report import Report as Report
-from .load_report import breaches as breaches
-from .load_report import document as document
+from .load_report import Benchmark as Benchmark
 from .load_report import machine as machine
 from .load_report import plot as plot
 from .manifests import render as render

@@ -26,7 +26,7 @@ _REQUESTS_PER_CALLER_AND_TURN = 8
 _PAUSE_SECONDS = 0.05  # for the last target's threads to stop spinning
 
 
-def benchmark(
+def measure(
     detectors: Mapping[str, Detector],
     images: Sequence[bytes],
     batches: Sequence[int] = (1,),
@@ -50,9 +50,9 @@ def benchmark(
     ]
 
 
-def read_images(folder: Path) -> list[bytes]:
-    """The first images in a folder and below it, still encoded."""
-    paths = [Path(name) for name in list_images([str(folder)])[:_MOST_IMAGES]]
+def read_images(names: Sequence[str]) -> list[bytes]:
+    """The first images of these files and folders, still encoded."""
+    paths = [Path(name) for name in list_images(names)[:_MOST_IMAGES]]
     for path in paths:
         upright_size(path)  # refuses a file that is no image while its name is still known
     return [path.read_bytes() for path in paths]

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..display import html_table
 from ..files import staged
 from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
@@ -42,10 +43,48 @@ class Report:
     runs: tuple[LoadRun, ...]
 
 
-def document(reports: Sequence[Report], generated_images: bool) -> dict[str, Any]:
-    """The first target's report, with all of them under `targets`."""
-    targets = [asdict(report) | {"runs": [asdict(run) for run in report.runs]} for report in reports]
-    return targets[0] | {"generated_images": generated_images, "machine": machine(), "targets": targets}
+@dataclass(frozen=True, repr=False)
+class Benchmark:
+    targets: tuple[Report, ...]
+    generated_images: bool
+    machine: dict[str, Any]
+
+    @property
+    def runs(self) -> tuple[LoadRun, ...]:
+        """The first target's."""
+        return self.targets[0].runs
+
+    def to_json(self) -> dict[str, Any]:
+        """The first target's report, with all of them under `targets`."""
+        targets = [asdict(report) | {"runs": [asdict(run) for run in report.runs]} for report in self.targets]
+        return targets[0] | {"generated_images": self.generated_images, "machine": self.machine, "targets": targets}
+
+    def breaches(self, max_p99: float) -> list[str]:
+        """A sentence for each run with a failed request, or with a p99 above `max_p99` milliseconds."""
+        return breaches(self.targets, max_p99)
+
+    def __repr__(self) -> str:
+        first, more = self.runs[0], len(self.targets) * len(self.runs) - 1
+        figures = f"p50 {first.p50_ms:.1f} ms, {first.images_per_s:.1f} images/s"
+        return f"Benchmark({self.targets[0].target}: {figures}{f', and {more} more runs' * bool(more)})"
+
+    def _repr_html_(self) -> str:
+        header = "Target", "Batch", "Concurrency", "p50 ms", "p95 ms", "p99 ms", "Images/s", "Failed"
+        rows = (
+            (
+                report.target,
+                run.batch,
+                run.concurrency,
+                run.p50_ms,
+                run.p95_ms,
+                run.p99_ms,
+                run.images_per_s,
+                run.failed,
+            )
+            for report in self.targets
+            for run in report.runs
+        )
+        return html_table(f"From {self.machine['cores']} cores of {self.machine['processor']}", header, rows)
 
 
 def machine() -> dict[str, Any]:

@@ -3,4 +3,5 @@ from .job import gather_settings as gather_settings
 from .job import plan as plan
 from .job import read_data as read_data
 from .recipe import make_recipe as make_recipe
+from .studies import METHODS as METHODS
 from .studies import Study as Study

@@ -55,16 +55,25 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
 
 
 def read_data(
-    data: Path, images: Path | None, settings: Mapping[str, Any], *, own_validation: bool = True
+    data: Path | Dataset,
+    images: Path | None,
+    settings: Mapping[str, Any],
+    *,
+    val: Dataset | None = None,
+    own_validation: bool = True,
 ) -> tuple[Dataset, Dataset | None]:
-    """The labels to train on, and those to validate on: `val`, or else the folder's own validation set."""
-    recipe, subsets = make_recipe(settings), find_subsets(data)
-    training = choose_subset(data, subsets, "train", recipe.shots)
-    datasets = [read_checked(training, images)]
-    offered = [subset for subset in subsets if subset.role == "val" and subset is not training]
+    """The labels to train on, and those to validate on: `val`, the setting of that name, or the folder's own."""
+    recipe, offered = make_recipe(settings), []
+    if isinstance(data, Dataset):
+        datasets = [data]
+    else:
+        subsets = find_subsets(data)
+        training = choose_subset(data, subsets, "train", recipe.shots)
+        datasets = [read_checked(training, images)]
+        offered = [subset for subset in subsets if subset.role == "val" and subset is not training]
     if recipe.val:
-        datasets.append(read_further(Path(recipe.val), images, "val"))
-    elif own_validation and len(offered) == 1 and recipe.steps:
+        datasets.append(read_further(val or Path(recipe.val), images, "val"))
+    elif isinstance(data, Path) and own_validation and len(offered) == 1 and recipe.steps:
         if recipe.shots:
             log.info("With --shots, no other labels are used. To validate on %s, pass --val %s.", offered[0], data)
         else:

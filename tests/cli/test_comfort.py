@@ -39,6 +39,10 @@ def test_clearing_the_cache_takes_only_what_was_named(train, tmp_path, monkeypat
     assert files()["features"] > 0
     run_cli("cache", "clear")
     assert files() == {"features": 0, "weights": 1, "pictures": 0}
+    for kind in ("images", "pictures"):
+        (tmp_path / "pictures" / "0a").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "pictures" / "0a" / "one.png").touch()
+        assert "Deleted 1 files" in run_cli("cache", "clear", kind).stdout
     run_cli("cache", "clear", "weights")
     assert [path.name for path in tmp_path.rglob("*.*")] == ["notes.txt"]
 

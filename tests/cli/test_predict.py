@@ -6,7 +6,6 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import fsod_deploy
-from fsod_deploy.evaluation.drawing import draw_detections
 from tests.support import run_cli
 
 
@@ -42,8 +41,7 @@ def test_names_in_other_scripts_are_drawn_or_warned_of(tmp_path, monkeypatch):
     Image.new("RGB", (200, 100)).save(tmp_path / "in.png")
     drawings = set()
     for name in ("кот", "пёс", "\U000f0000"):
-        draw_detections(tmp_path / "in.png", found(name), tmp_path / "out.png")
-        drawings.add((tmp_path / "out.png").read_bytes())
+        drawings.add(found(name).draw(tmp_path / "in.png").tobytes())
     assert (len(drawings), warned) == (3, ["\U000f0000"])
 
 

@@ -83,12 +83,25 @@ def test_no_step_has_a_queue_policy_which_would_stall_its_batcher(server):
 
 @pytest.mark.parametrize("protocol", ["http_url", "grpc_url"])
 def test_requests_in_flight_finish_when_the_server_stops(slow, protocol):
+    """The first step notes the requests that it takes, and holds them until the stop has begun."""
+    (step,), taken = slow.glob("preprocess-*"), slow / "taken"
+    taken.touch()
+    hold = f"""        with open({str(taken)!r}, "a") as file:
+            file.write("." * len(requests))
+        while not Path(self._slots, LAST).exists():
+            __import__("time").sleep(0.01)
+"""
+    source = step / "1" / "model.py"
+    source.write_text(source.read_text().replace("        room = ", hold + "        room = "))
+
+    def arrived():  # in this order, a request that moves on meanwhile is not counted twice
+        return len(taken.read_text()) + metric(server, "nv_inference_pending_request_count", model=step.name)
+
     with ThreadPoolExecutor(4) as pool, free_server(slow) as server:
         toy = fsod_deploy.load(getattr(server, protocol), connection=Connection(retries=0))
         futures = [pool.submit(toy.predict, IMAGE) for _ in range(4)]
-        while not futures[0].done() and metric(server, "nv_inference_pending_request_count") < 1:
-            time.sleep(0.01)
-        time.sleep(0.2)
+        assert eventually(lambda: arrived() == 4)
+        assert not any(future.done() for future in futures)
     with toy:
         assert [len(future.result()) for future in futures] == [2] * 4
 

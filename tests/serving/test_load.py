@@ -37,7 +37,7 @@ class Scripted(Detector):
 
 
 def benchmark(detector, *arguments, **options):
-    (report,) = load_generator.benchmark({"it": detector}, *arguments, **options)
+    (report,) = load_generator.measure({"it": detector}, *arguments, **options)
     return report
 
 
@@ -77,7 +77,7 @@ def test_targets_take_turns_so_that_a_slowing_machine_treats_them_alike(monkeypa
 
     monkeypatch.setattr(load_generator, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(load_generator, "sleep", lambda _: None)
-    slow, fast = load_generator.benchmark(
+    slow, fast = load_generator.measure(
         {"slow": target("slow", 2), "fast": target("fast", 1)}, [b"a", b"b", b"c"], requests=10
     )
     assert sent[4:] == [(name, b"abc"[turn % 3 :][:1]) for turn in range(10) for name in ("slow", "fast")]
@@ -88,7 +88,7 @@ def test_targets_take_turns_so_that_a_slowing_machine_treats_them_alike(monkeypa
 def test_turns_add_up_to_the_asked_requests(concurrency, requests):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(load_generator, "sleep", lambda _: None)
-        reports = load_generator.benchmark({name: Scripted(len) for name in "ab"}, [b"a"], [1], [concurrency], requests)
+        reports = load_generator.measure({name: Scripted(len) for name in "ab"}, [b"a"], [1], [concurrency], requests)
     assert [report.runs[0].requests for report in reports] == [requests, requests]
 
 
@@ -129,10 +129,10 @@ def test_what_cannot_be_measured_is_refused(in_process, tmp_path):
     with pytest.raises(FsodError, match=r"All 3 requests to it failed.*not an image"):
         benchmark(in_process, [b"text"], requests=3)
     with pytest.raises(FsodError, match="holds no images"):
-        read_images(tmp_path)
+        read_images([str(tmp_path)])
     (tmp_path / "empty.JPG").touch()
     with pytest.raises(ImageError, match=r"empty\.JPG"):
-        read_images(tmp_path)
+        read_images([str(tmp_path)])
 
 
 def test_generated_images_weigh_like_photographs():
@@ -196,5 +196,5 @@ def test_wrong_usage_is_refused_before_measuring(flag):
 
 def test_a_targets_name_stays_text_in_the_plot(tmp_path):
     name = r"_runs/$\nonsense{$"
-    plot(load_generator.benchmark({name: Scripted(len)}, [b"a"], requests=2), tmp_path / "a.svg")
+    plot(load_generator.measure({name: Scripted(len)}, [b"a"], requests=2), tmp_path / "a.svg")
     assert name in (tmp_path / "a.svg").read_text()

@@ -8,7 +8,7 @@ from ...models import family_of
 from ...runs import load_network, read_manifest
 
 
-def export_checkpoint(run: Path, out: Path, name: str | None, precision: str, check: Path | None) -> Path:
+def export_checkpoint(run: Path, out: Path, name: str | None, precision: str, check: object) -> Path:
     """Make the folder `out`/`name`, whole or not at all."""
     manifest = read_manifest(run)
     name = run.resolve().name if name is None else name

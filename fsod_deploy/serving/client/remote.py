@@ -16,6 +16,8 @@ _PORTS = {"http": 8000, "grpc": 8001, "https": 443, "grpcs": 443}
 
 def connect(url: str, connection: Connection | None) -> tuple[Transport, str]:
     """The server's transport, and the task in the address, which may be empty."""
+    if not isinstance(connection, Connection | None):
+        raise FsodError(f"`connection` must be a fsod_deploy.Connection; got {type(connection).__name__}.")
     with suppress(ValueError):
         parts = urlsplit(url)
         task = unquote(parts.path.strip("/"))

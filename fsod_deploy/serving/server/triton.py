@@ -1,5 +1,6 @@
 """Serving a model repository on a real `tritonserver`."""
 
+import atexit
 import os
 import secrets
 import threading
@@ -44,7 +45,7 @@ _KEY = "fsod-deploy-control"
 
 
 class Server:
-    """Triton, serving every task of a repository for the length of a `with` block. Port 0 picks a free one.
+    """Triton, serving every task of a repository until `close`, or the end of a `with` block. Port 0 picks a free one.
 
     A `live` server follows the changes to its repository. At the end, requests in flight have `grace` seconds.
     """
@@ -77,6 +78,7 @@ class Server:
         self._max_queue = max_queue
         self._grace = grace
         self._start_timeout = start_timeout
+        self._resources: ExitStack | None = None  # while it runs
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -86,7 +88,13 @@ class Server:
     def pid(self) -> int:
         return self._triton.process.pid
 
+    def __repr__(self) -> str:
+        return f"Server({self._repository}: {f'{self.http_url}, {self.grpc_url}' if self._resources else 'stopped'})"
+
     def __enter__(self) -> Self:
+        return self if self._resources else self.start()
+
+    def start(self) -> Self:
         tasks = require_tasks(self._repository)
         address, ports = free_ports(self._host, self._ports)
         installation = find_triton()
@@ -130,6 +138,8 @@ class Server:
             self._follower = threading.Thread(target=self._follow, daemon=True)
             if self._live:
                 self._follower.start()
+            atexit.register(self.close)
+            resources.callback(atexit.unregister, self.close)
             self._resources = resources.pop_all()
         return self
 
@@ -172,7 +182,14 @@ class Server:
         raise FsodError(f"Triton stopped with status {status}.\n{self._triton.complaint()}")
 
     def __exit__(self, *exception: object) -> None:
-        with self._resources:
+        self.close()
+
+    def close(self) -> None:
+        """Let the requests in flight finish, and stop."""
+        resources, self._resources = self._resources, None
+        if resources is None:
+            return
+        with resources:
             self._stopping.set()
             with self._connect(self._grace) as control:
                 self._manager.drain(control, self._grace)

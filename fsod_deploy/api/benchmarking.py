@@ -1,0 +1,75 @@
+"""Measuring the speed of any TARGETs."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from ..data import generated_images
+from ..errors import UsageError
+from ..progress import log
+from ..runtime import Detector
+from ..serving import Benchmark, Connection, machine, measure, read_images
+from ..serving import plot as draw_plot
+from .arguments import StrPath, as_counts, as_int, as_text, optional_path, several
+from .targets import Target, check_target, names_a_run, open_target, target_text
+
+_PLOTS = (".png", ".svg", ".pdf")
+
+
+def benchmark(
+    targets: Target | Sequence[Target],
+    *,
+    images: StrPath | Sequence[StrPath] | None = None,
+    batch: int | Sequence[int] = 1,
+    concurrency: int | Sequence[int] = 1,
+    requests: int | None = None,
+    plot: StrPath | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    connection: Connection | None = None,
+) -> Benchmark:
+    """Measure latency and throughput, from encoded image to boxes, at each batch size and concurrency.
+
+    Args:
+        targets: Whatever `load` takes, or an open `Detector`, or a list of them. Several take turns.
+        images: The files or folders to send. By default, generated JPEGs.
+        batch: The images per request.
+        concurrency: The requests at once.
+        requests: The requests per run. By default, ten seconds' worth.
+        plot: Draw latency against throughput into this .png, .svg or .pdf file.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        precision: For a run: "fp32", the default, or "fp16" on a GPU.
+        connection: The settings for a server. A request that fails is counted, and never sent again.
+    """
+    batches, concurrencies = as_counts(batch, "batch"), as_counts(concurrency, "concurrency")
+    requests, file = None if requests is None else as_int(requests, "requests"), optional_path(plot, "plot")
+    if file and (file.suffix.lower() not in _PLOTS or file.is_dir()):
+        raise UsageError(f"For --plot, give a file name that ends in one of {', '.join(_PLOTS)}.")
+    named = {
+        f"{target!r} #{number}" if isinstance(target, Detector) else target_text(target): target
+        for number, target in enumerate(several(targets), 1)
+    }
+    if not named or len(named) < len(several(targets)):
+        raise UsageError("Give at least one TARGET, and give each target once.")
+    if isinstance(connection, Connection | None):
+        connection = replace(connection or Connection(), retries=0)
+    closed = [name for name, target in named.items() if not isinstance(target, Detector)]
+    for name in closed:
+        check_target(name, connection)
+    if images is None:
+        log.info("Using generated 800 x 600 JPEGs. Pass --images DIR to measure on your own.")
+        encoded = generated_images()
+    else:
+        encoded = read_images([as_text(image, "images", "files or folders") for image in several(images)])
+
+    runs = list(filter(names_a_run, closed))
+    with ExitStack() as stack:
+        detectors = {}
+        for name, target in named.items():
+            own = precision if name in runs or not runs else None
+            place = device if name in closed or not closed else None
+            detectors[name] = stack.enter_context(open_target(target, place, connection=connection, precision=own))
+        reports = measure(detectors, encoded, batches, concurrencies, requests)
+    if file:
+        draw_plot(reports, file)
+    return Benchmark(tuple(reports), images is None, machine())

@@ -1,0 +1,78 @@
+"""Serving a repository, here or in containers."""
+
+from typing import Literal
+
+from ..serving import Server, render
+from .arguments import StrPath, as_int, as_path, several, wrong_type
+
+
+def serve(
+    repository: StrPath,
+    *,
+    host: str = "127.0.0.1",
+    http_port: int = 0,
+    grpc_port: int = 0,
+    metrics_port: int = 0,
+    device: str | None = None,
+    live: bool = False,
+    max_queue: int = 64,
+    grace: int = 30,
+) -> Server:
+    """Start Triton on a model repository, and return when it is ready. Use the result in `with`, or `close` it.
+
+    Args:
+        repository: The folder that `export` wrote to.
+        host: The address to listen on. "0.0.0.0" lets other machines in.
+        http_port: 0 picks a free port.
+        grpc_port: Likewise.
+        metrics_port: Likewise.
+        device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
+        live: Whether to follow exports, rollbacks and removals in the repository.
+        max_queue: How many requests may wait. Further ones are refused as busy.
+        grace: The seconds that requests in flight have to finish, at the end.
+    """
+    limits = {"max_queue": as_int(max_queue, "max_queue"), "grace": as_int(grace, "grace")}
+    folder = as_path(repository, "repository")
+    return Server(folder, host, http_port, grpc_port, metrics_port, device, live=live, **limits).start()
+
+
+def manifests(
+    repository: StrPath,
+    *,
+    image: str,
+    platform: Literal["kubernetes", "compose"] = "kubernetes",
+    name: str = "fsod-deploy",
+    device: Literal["cuda", "cpu"] = "cuda",
+    engines: bool | None = None,
+    live: bool = False,
+    replicas: tuple[int, int] = (2, 8),
+) -> str:
+    """The YAML that serves a repository in containers.
+
+    Args:
+        repository: The folder that `export` wrote to.
+        image: The NAME:TAG of the image built from the project's Dockerfile.
+        platform: "kubernetes" or "compose".
+        name: Of the deployment, its service, and the volume claim NAME-models.
+        device: "cuda" or "cpu". The platform chooses a container's GPU.
+        engines: Whether to build TensorRT plans at start-up. By default, if the repository has plans.
+        live: Whether to follow changes to the repository. Not with `engines`.
+        replicas: The least and the most.
+    """
+    if platform not in ("kubernetes", "compose"):
+        raise wrong_type("platform", '"kubernetes" or "compose"', platform)
+    if device not in ("cuda", "cpu"):
+        raise wrong_type("device", '"cuda" or "cpu"', device)
+    if len(counts := [as_int(count, "replicas") for count in several(replicas)]) != 2:
+        raise wrong_type("replicas", "two numbers, the least and the most", replicas)
+    folder = as_path(repository, "repository")
+    return render(
+        platform,
+        folder,
+        image=str(image),
+        name=str(name),
+        device=device,
+        engines=engines,
+        live=live,
+        replicas=(counts[0], counts[1]),
+    )

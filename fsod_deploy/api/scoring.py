@@ -1,0 +1,98 @@
+"""Scoring any TARGET on labelled data."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack, cast
+
+from ..data import Dataset, count_seen, read_dataset
+from ..errors import UsageError
+from ..evaluation import (
+    Measured,
+    Metrics,
+    Protocol,
+    Share,
+    check_destination,
+    check_scorable,
+    detect_all,
+    read_history,
+    read_results,
+    read_shots,
+    score,
+    write_report,
+)
+from ..progress import log
+from ..runtime import Detector
+from ..serving import Connection
+from .arguments import Data, LabelOptions, Names, StrPath, as_data, as_label_mapping, as_names, optional_path
+from .targets import Target, check_target, names_a_run, open_target, target_text
+
+
+def evaluate(
+    target: Target,
+    data: Data,
+    *,
+    protocol: Protocol = "auto",
+    novel: Names | None = None,
+    diagnose: bool = False,
+    report: StrPath | None = None,
+    images: StrPath | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    connection: Connection | None = None,
+    **label_options: Unpack[LabelOptions],
+) -> Metrics:
+    """Measure average precision, from all of a detector's detections whatever its thresholds.
+
+    Args:
+        target: Whatever `load` takes, an open `Detector`, or a COCO results file. Classes are matched by name.
+        data: An annotation file, a dataset's folder, whose test set is taken, or a `Dataset`.
+        protocol: "coco" or "lvis". "auto" is LVIS's for LVIS data and its splits.
+        novel: Classes to report apart from the rest.
+        diagnose: For a run: whether to also measure its proposal recall, and how it names the labelled boxes.
+        report: Also write this HTML page, which shows where the detector fails.
+        images: The images' folder, if they are not beside the labels.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        precision: For a run: "fp32", the default, or "fp16" on a GPU.
+        connection: The settings for a server.
+        **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`.
+    """
+    is_open = isinstance(target, Detector)
+    name = repr(target) if is_open else target_text(target)
+    path, is_run = Path(name).expanduser(), not is_open and names_a_run(name)
+    is_results = not is_open and path.is_file()
+    given, page, novel = as_data(data), optional_path(report, "report"), as_names(novel, "novel")
+    if diagnose and not is_run:
+        raise UsageError(f"--diagnose looks inside a network, so it needs a run, and {name} is none.")
+    if not is_open and not is_results:
+        check_target(name, connection)
+    if page:
+        check_destination(page)
+    history = read_history(path) if page and is_run else None
+    dataset = as_label_mapping(label_options).checked(
+        read_dataset(given, optional_path(images, "images"), role="test", need_images=not is_results)
+    )
+    check_scorable(dataset, protocol, novel)
+    seen = count_seen(dataset, read_shots(path), name) if is_run else 0
+
+    thresholds = recall = naming = None
+    if is_results:
+        detections = read_results(path, dataset)
+    else:
+        opened = open_target(target, device, dataset.names, cached=True, connection=connection, precision=precision)
+        with opened as detector:
+            detections, thresholds = detect_all(detector, dataset), detector._thresholds()
+            thresholds = thresholds and {dataset.name_now(label): value for label, value in thresholds.items()}
+            if diagnose:
+                recall, naming = _diagnose(detector, dataset)
+    metrics = score(dataset, detections, protocol=protocol, novel=novel)
+    if page:
+        write_report(page, name, Measured(dataset, detections, metrics, "test", seen), thresholds, history)
+        log.info("Wrote %s.", page)
+    return replace(metrics, proposal_recall=recall, naming_accuracy=naming)
+
+
+def _diagnose(detector: Detector, dataset: Dataset) -> tuple[Share, Share]:
+    from ..evaluation import diagnose
+    from ..runs import TorchDetector
+
+    return diagnose(cast(TorchDetector, detector), dataset, "Diagnosing")

@@ -1,0 +1,148 @@
+"""The tasks of a repository: listing, switching, removing and rebuilding their versions."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from ..data import read_dataset
+from ..progress import log
+from ..runtime import find_task, list_versions, require_tasks
+from ..serving import (
+    Connection,
+    Transport,
+    await_removal,
+    await_version,
+    connect,
+    read_state,
+    require_live,
+    served_tasks,
+)
+from .arguments import Data, Names, StrPath, as_data, as_int, as_names, as_path, as_text, optional_path, wrong_type
+
+
+def tasks(place: StrPath, *, connection: Connection | None = None) -> list[dict[str, Any]]:
+    """A dict per task, with its `name`, `version`, `model`, `format`, `precision`, `versions`, `classes` and `trunk`.
+
+    Args:
+        place: A repository, or a server such as `grpc://HOST:PORT`.
+        connection: The settings for a server.
+    """
+    text = as_text(place, "place", "a repository or a server's address")
+    if "://" in text:
+        with closing(connect(text, connection)[0]) as transport:
+            records, state = list(served_tasks(transport, text).values()), read_state(transport)
+        versions = {task.name: [task.version] for task in records}
+        for name, failure in state.failures.items() if state else ():
+            log.warning("The current version of %s does not load: %s", name, failure.reason)
+    else:
+        records = require_tasks(Path(text))
+        versions = {task.name: list(list_versions(Path(text, task.name))) for task in records}
+    return [
+        task.model_dump(include={"name", "version", "model", "format", "precision"})
+        | {"versions": versions[task.name], "classes": list(task.decoding.classes), "trunk": task.steps.trunk}
+        for task in records
+    ]
+
+
+def load_version(
+    task: StrPath, version: int | None = None, *, servers: Names = (), connection: Connection | None = None
+) -> int:
+    """Make a version of a task the current one, and return its number.
+
+    Args:
+        task: REPO/TASK.
+        version: By default, the newest.
+        servers: The addresses of live servers of its repository. The call returns when they have followed.
+        connection: The settings for a server.
+    """
+    return _switch(
+        as_path(task, "task"), None if version is None else as_int(version, "version"), False, servers, connection
+    )
+
+
+def rollback(task: StrPath, *, servers: Names = (), connection: Connection | None = None) -> int:
+    """Go back to the version before the current one, and return its number. The later ones are kept.
+
+    Args:
+        task: REPO/TASK.
+        servers: The addresses of live servers of its repository. The call returns when they have followed.
+        connection: The settings for a server.
+    """
+    return _switch(as_path(task, "task"), None, True, servers, connection)
+
+
+def remove(task: StrPath, *, servers: Names = (), connection: Connection | None = None) -> list[str]:
+    """Delete a task with all its versions. Returns its name, and those of the trunks that no other task needed.
+
+    Args:
+        task: REPO/TASK.
+        servers: The addresses of live servers of its repository. The call returns when they have followed.
+        connection: The settings for a server.
+    """
+    from ..export import remove as remove_task
+
+    folder = as_path(task, "task")
+    name = find_task(folder)[1].name
+    with _live(servers, connection) as transports:
+        trunks = [step for step in remove_task(folder) if step.startswith("trunk-")]
+        for url, transport in transports.items():
+            log.info("%s is deleted. Waiting for %s.", name, url)
+            await_removal(transport, url, name)
+    return [name, *trunks]
+
+
+def rebuild(
+    repository: StrPath,
+    out: StrPath | None = None,
+    *,
+    format: Literal["tensorrt", "onnx"] = "tensorrt",
+    check: Data | None = None,
+    images: StrPath | None = None,
+    device: str | None = None,
+) -> list[dict[str, Any]]:
+    """Build every task for this machine from its stored ONNX graphs, and check it against them.
+
+    Returns a dict per task that was built, with its `path`, `version` and `parity`.
+
+    Args:
+        repository: The folder that `export` wrote to.
+        out: Write here, and only read `repository`. By default, the tasks get new versions where they are.
+        format: "tensorrt" for plans, or "onnx" to go back to the graphs.
+        check: The labels to compare on, as a path or a `Dataset`. By default, generated images are used.
+        images: The images' folder, if they are not beside the labels.
+        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+    """
+    from ..export import rebuild as rebuild_tasks
+
+    if format not in ("tensorrt", "onnx"):
+        raise wrong_type("format", '"tensorrt" or "onnx"', format)
+    folder = as_path(repository, "repository")
+    dataset = read_dataset(as_data(check, "check"), optional_path(images, "images"), role="test") if check else None
+    rows = []
+    for task in rebuild_tasks(folder, optional_path(out, "out") or folder, format, dataset, device):
+        log.info("Built %s.", task.path)
+        rows.append({"path": task.path, "version": task.record.version, "parity": task.parity})
+    return rows
+
+
+def _switch(task: Path, version: int | None, back: bool, servers: Names, connection: Connection | None) -> int:
+    from ..export import activate
+
+    with _live(servers, connection) as transports:
+        record = activate(task, version, back=back)
+        for url, transport in transports.items():
+            log.info("%s is at version %d. Waiting for %s.", record.name, record.version, url)
+            await_version(transport, url, find_task(task)[0] / record.name, record)
+    return record.version
+
+
+@contextmanager
+def _live(servers: Names, connection: Connection | None) -> Iterator[dict[str, Transport]]:
+    """Refuses, before anything is changed, a server that would not follow."""
+    with ExitStack() as stack:
+        urls = as_names(servers, "servers")
+        transports = {url: stack.enter_context(closing(connect(url, connection)[0])) for url in urls}
+        for url, transport in transports.items():
+            require_live(transport, url)
+        yield transports
