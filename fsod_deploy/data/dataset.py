@@ -16,7 +16,7 @@ from .checks.copies import merge_copies
 from .checks.samples import check_entries
 from .memory import read_records
 from .problems import IN_MEMORY, Problems
-from .records import Category, Content
+from .records import Category, Records
 from .sample import Sample
 
 
@@ -51,7 +51,7 @@ class Dataset:
             federated: Whether nothing is known of a class that is neither boxed nor `absent` in an image.
         """
         problems = Problems(IN_MEMORY)
-        dataset = check_content(read_records(records, classes, federated, problems), problems)
+        dataset = check_records(read_records(records, classes, federated, problems), problems)
         return replace(dataset, warnings=problems.settle())
 
     def to_records(self) -> list[dict[str, Any]]:
@@ -109,7 +109,7 @@ class Dataset:
         return digest.hexdigest()
 
 
-def check_content(content: Content, problems: Problems, *, need_images: bool = True) -> Dataset:
+def check_records(content: Records, problems: Problems, *, need_images: bool = True) -> Dataset:
     """The one way from raw records to a dataset. That is only fit for counting if `problems` then has errors."""
     samples = check_entries(content, problems, need_images=need_images)
     if not problems.errors and not (samples and content.categories):

@@ -25,7 +25,7 @@ SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff",
 _ENOUGH = 0.97
 
 # By EXIF orientation. Pillow's exif_transpose also writes the EXIF block again, and fails on any mistyped tag in it.
-_TURNS = {
+_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -86,7 +86,7 @@ def read_image(
     with _opened(source) as image:
         stored = image.size
         size = _upright(image, Size(image.height, image.width))
-        turn = _TURNS.get(_pending_orientation(image))
+        turn = _TRANSPOSES.get(_pending_orientation(image))
         if needed is not None and image is not source:
             least = _upright(image, needed(size))[::-1]
             draft = image.draft(None, (ceil(least[0] * _ENOUGH), ceil(least[1] * _ENOUGH)))

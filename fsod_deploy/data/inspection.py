@@ -91,7 +91,7 @@ def inspect_dataset(
                 f"{dataset.source}: {len(shared):,} of its images are also in {other.source}, which makes figures "
                 f"too hopeful: {listed([sample.path.name for sample in shared], 3)}. Keep each in one set."
             )
-    warnings += _near_namesakes(
+    warnings += _similar_names(
         {name for dataset in datasets for name in dataset.names}, data.source if isinstance(data, Dataset) else data
     )
 
@@ -117,7 +117,7 @@ def inspect_dataset(
     )
 
 
-def _near_namesakes(names: set[str], path: Path) -> list[str]:
+def _similar_names(names: set[str], path: Path) -> list[str]:
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
         plain = re.sub(r"[\s_-]|[.,;:]$", "", unicodedata.normalize("NFKC", name).casefold())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..errors import FsodError
 from ..progress import log
-from .dataset import Dataset, check_content
+from .dataset import Dataset, check_records
 from .files.roles import Role
 from .formats.discovery import find_subsets
 from .formats.interface import Subset
@@ -14,7 +14,7 @@ from .problems import Problems, listed
 
 _PURPOSES = {"train": "to train on", "val": "to validate on", "test": "to score on"}
 # The subsets that can serve a role, best first.
-_STAND_INS: dict[Role, tuple[Role, ...]] = {"train": ("train",), "val": ("val",), "test": ("test", "val")}
+_FALLBACKS: dict[Role, tuple[Role, ...]] = {"train": ("train",), "val": ("val",), "test": ("test", "val")}
 
 
 def read_dataset(
@@ -53,13 +53,13 @@ def read_subset(subset: Subset, images: Path | None, *, need_images: bool = True
     if images is not None and not images.is_dir():
         raise FsodError(f"--images {images} is not a folder. Give the folder that holds the images.")
     problems = Problems(subset.path)
-    return check_content(subset.read(images, problems), problems, need_images=need_images), problems
+    return check_records(subset.read(images, problems), problems, need_images=need_images), problems
 
 
 def choose_subset(path: Path, subsets: Sequence[Subset], role: Role | None, shots: int | None = None) -> Subset:
     """The one subset that `path` stands for. `shots` chooses among ready-made few-shot splits."""
     fitting = [subset for subset in subsets if shots and subset.shots == shots]
-    for wanted in _STAND_INS[role] if role else ():
+    for wanted in _FALLBACKS[role] if role else ():
         fitting = fitting or [subset for subset in subsets if subset.role == wanted]
     fitting = fitting or list(subsets)
     if len(fitting) > 1:

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictIn
 from ..errors import FsodError
 from .files.documents import first_fault
 from .problems import Problems, listed
-from .records import Box, Category, Content, Entry, Label, check_class_count, clean_name
+from .records import Annotation, Box, Category, ImageRecord, Records, check_class_count, clean_name
 
 T = TypeVar("T")
 _FromArray = BeforeValidator(lambda value: value.tolist() if hasattr(value, "tolist") else value)
@@ -34,7 +34,7 @@ class _Record(BaseModel, extra="forbid"):
         return [*self.labels, *self.absent, *self.partial]
 
 
-def read_records(records: object, classes: Sequence[str] | None, federated: bool, problems: Problems) -> Content:
+def read_records(records: object, classes: Sequence[str] | None, federated: bool, problems: Problems) -> Records:
     if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable):
         raise FsodError(f"records must be a list with a dict per image; got {type(records).__name__}.")
     parsed = {}
@@ -48,7 +48,7 @@ def read_records(records: object, classes: Sequence[str] | None, federated: bool
     index_of: dict[str | int, int] = {name: index for index, name in enumerate(names)}
     index_of |= {} if classes is None else {index: index for index in range(len(names))}
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ImageRecord] = {}
     for position, record in parsed.items():
         identity = position + 1 if record.id is None else record.id
         crowd = [False] * len(record.boxes) if record.crowd is None else record.crowd
@@ -62,12 +62,13 @@ def read_records(records: object, classes: Sequence[str] | None, federated: bool
         else:
             rows = enumerate(zip(record.boxes, record.labels, crowd, strict=True))
             labels = [
-                Label(f"box {row} of record {position}", box, index_of[name], flag) for row, (box, name, flag) in rows
+                Annotation(f"box {row} of record {position}", box, index_of[name], flag)
+                for row, (box, name, flag) in rows
             ]
             absent, partial = (frozenset(index_of[name] for name in some) for some in (record.absent, record.partial))
-            entries[str(identity)] = Entry(identity, record.image.absolute(), None, labels, absent, partial)
+            entries[str(identity)] = ImageRecord(identity, record.image.absolute(), None, labels, absent, partial)
     categories = tuple(Category(*pair) for pair in enumerate(names, 1))
-    return Content("records", categories, list(entries.values()), "[x1, y1, x2, y2] in pixels", federated)
+    return Records("records", categories, list(entries.values()), "[x1, y1, x2, y2] in pixels", federated)
 
 
 def _class_names(classes: Sequence[str] | None, records: Iterable[_Record]) -> list[str]:

@@ -28,7 +28,7 @@ class Category:
     frequency: str | None = None
 
 
-class Label(NamedTuple):
+class Annotation(NamedTuple):
     """One box as the file has it."""
 
     name: str  # how a message refers to it
@@ -39,29 +39,29 @@ class Label(NamedTuple):
 
 
 @dataclass
-class Entry:
+class ImageRecord:
     """One image as the file has it."""
 
     id: int | str
     path: Path
     size: Size | None
-    labels: list[Label] = field(default_factory=list)
+    labels: list[Annotation] = field(default_factory=list)
     absent: frozenset[int] = frozenset()
     partial: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
-class Content:
+class Records:
     format: str  # as `inspect` reports it
     categories: tuple[Category, ...]
-    entries: Sequence[Entry]
+    entries: Sequence[ImageRecord]
     convention: str  # how this format writes a box, for a message about a file that does not
     federated: bool = False
     xywh: bool = False  # whether the file has widths and heights, where a user may have put the far corner
     protocol: Literal["coco", "lvis"] = "coco"  # how such labels are scored, unless the user says otherwise
 
 
-def around(points: Iterable[Sequence[float]]) -> Box:
+def bounding_box(points: Iterable[Sequence[float]]) -> Box:
     """The upright box around x, y pairs."""
     pairs = [(x, y) for x, y in points]
     if not pairs or not all(math.isfinite(x + y) for x, y in pairs):
@@ -70,7 +70,7 @@ def around(points: Iterable[Sequence[float]]) -> Box:
     return min(across), min(down), max(across), max(down)
 
 
-def turned_about_centre(label: Label, degrees: float, problems: Problems) -> Label:
+def rotated_about_centre(label: Annotation, degrees: float, problems: Problems) -> Annotation:
     """CVAT writes a turned rectangle as it was before the turn, with the angle as an attribute."""
     if not math.isfinite(degrees) or not degrees % 180:
         return label
@@ -103,14 +103,14 @@ class ClassNames:
         self._seen: dict[str, int] = {}
 
     def index(self, name: str) -> int:
-        """A provisional class, for a `Label`."""
+        """A provisional class, for an `Annotation`."""
         return self._seen.setdefault(clean_name(name), len(self._seen))
 
-    def content(self, format: str, entries: Sequence[Entry], convention: str, source: Path) -> Content:
+    def content(self, format: str, entries: Sequence[ImageRecord], convention: str, source: Path) -> Records:
         check_class_count(len(self._seen), source)
         names = sorted(self._seen)
         final = {self._seen[name]: index for index, name in enumerate(names)}
         for entry in entries:
             entry.labels = [label._replace(class_index=final[label.class_index]) for label in entry.labels]
             entry.partial = frozenset(final[index] for index in entry.partial)
-        return Content(format, tuple(Category(*pair) for pair in enumerate(names, 1)), entries, convention)
+        return Records(format, tuple(Category(*pair) for pair in enumerate(names, 1)), entries, convention)

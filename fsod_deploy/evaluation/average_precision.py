@@ -27,7 +27,7 @@ _LVIS_LIMIT = 300  # detections per image, over all classes
 _AT_50, _AT_75 = 0, 5  # positions among the IoU thresholds
 
 
-class _Case(NamedTuple):
+class _EvalImage(NamedTuple):
     """One image's part in one class's score."""
 
     sample: Sample
@@ -52,10 +52,10 @@ def score(
         protocol = "lvis" if any(category.frequency for category in dataset.categories) else dataset.protocol
 
     limit = _LVIS_LIMIT if protocol == "lvis" else _COCO_LIMIT
-    cases = _cases(dataset, detections, _LVIS_LIMIT if protocol == "lvis" else None)
-    table = np.full((len(cases), 10, 4), np.nan)  # class, IoU threshold, size (all, small, medium, large)
+    eval_images = _eval_images(dataset, detections, _LVIS_LIMIT if protocol == "lvis" else None)
+    table = np.full((len(eval_images), 10, 4), np.nan)  # class, IoU threshold, size (all, small, medium, large)
     for index in np.flatnonzero(dataset.box_counts()).tolist():
-        table[index] = _average_precision(index, cases[index], limit)
+        table[index] = _average_precision(index, eval_images[index], limit)
 
     per_class = {name: _mean(row[:, 0]) for name, row in zip(dataset.names, table, strict=True)}
     cohorts = cohorts_of(dataset, novel)
@@ -84,37 +84,41 @@ def check_scorable(dataset: Dataset, protocol: Protocol = "auto", novel: Sequenc
     cohorts_of(dataset, novel)
 
 
-def _cases(dataset: Dataset, detections: Sequence[Detections], image_limit: int | None) -> list[list[_Case]]:
+def _eval_images(dataset: Dataset, detections: Sequence[Detections], image_limit: int | None) -> list[list[_EvalImage]]:
     """Per class, the images that count for it. They go by id, as that is how both protocols break tied scores."""
     index_of = {name: index for index, name in enumerate(dataset.names)}
-    cases: list[list[_Case]] = [[] for _ in index_of]
+    eval_images: list[list[_EvalImage]] = [[] for _ in index_of]
     for sample, found in sorted(zip(dataset.samples, detections, strict=True), key=lambda pair: pair[0].sort_key):
         classes = np.array([index_of.get(label, -1) for label in found.labels], np.int64)
         best = np.argsort(-found.scores, kind="stable")
         best = best[classes[best] >= 0][:image_limit]
         detected = set(classes[best].tolist())
         for index in (detected & sample.absent if dataset.federated else detected).union(sample.classes.tolist()):
-            cases[index].append(_Case(sample, found, best[classes[best] == index]))
-    return cases
+            eval_images[index].append(_EvalImage(sample, found, best[classes[best] == index]))
+    return eval_images
 
 
-def _average_precision(index: int, cases: Sequence[_Case], limit: int) -> NDArray[np.float64]:
+def _average_precision(index: int, eval_images: Sequence[_EvalImage], limit: int) -> NDArray[np.float64]:
     """One class's AP by IoU threshold and size, [10, 4], with NaN for a size that has no boxes."""
-    truths: list[dict[str, Any]] = []
-    predictions: list[dict[str, Any]] = []
-    for image, (sample, found, rows) in enumerate(cases):
+    gt_annotations: list[dict[str, Any]] = []
+    pred_annotations: list[dict[str, Any]] = []
+    for image, (sample, found, rows) in enumerate(eval_images):
         own = sample.with_rows(sample.classes == index)
         for bbox, area, crowd in zip(_xywh(own.boxes), own.areas.tolist(), own.crowd.tolist(), strict=True):
-            truths.append({"image_id": image, "bbox": bbox, "area": area, "iscrowd": int(crowd)})
+            gt_annotations.append({"image_id": image, "bbox": bbox, "area": area, "iscrowd": int(crowd)})
         for bbox, confidence in zip(_xywh(found.boxes[rows[:limit]]), found.scores[rows].tolist(), strict=False):
-            predictions.append({"image_id": image, "bbox": bbox, "area": bbox[2] * bbox[3], "score": confidence})
+            pred_annotations.append({"image_id": image, "bbox": bbox, "area": bbox[2] * bbox[3], "score": confidence})
 
     with redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(_indexed(truths, len(cases)), _indexed(predictions, len(cases)), "bbox")
+        evaluation = COCOeval(
+            _indexed(gt_annotations, len(eval_images)), _indexed(pred_annotations, len(eval_images)), "bbox"
+        )
         evaluation.params.maxDets = [limit]
         evaluation.evaluate()
         for result in filter(None, evaluation.evalImgs):
-            if index in cases[result["image_id"]].sample.partial:  # an unmatched detection may be an unlabelled object
+            if (
+                index in eval_images[result["image_id"]].sample.partial
+            ):  # an unmatched detection may be an unlabelled object
                 result["dtIgnore"] = np.logical_or(result["dtIgnore"], result["dtMatches"] == 0)
         evaluation.accumulate()
     precision = evaluation.eval["precision"][:, :, 0, :, 0]  # IoU threshold, recall, size

@@ -7,7 +7,7 @@ import pytest
 from fsod_deploy.data.formats.interface import Format, sure_if
 from fsod_deploy.data.formats.table import FORMATS
 from fsod_deploy.data.loading import read_dataset
-from fsod_deploy.data.records import ClassNames, Entry, Label
+from fsod_deploy.data.records import Annotation, ClassNames, ImageRecord
 from fsod_deploy.errors import FsodError
 from tests.data.support import save
 from tests.support import run_cli
@@ -18,8 +18,8 @@ def read_toy(file, images, problems):
     classes, entries = ClassNames(), {}
     for number, line in enumerate(file.path.read_text().splitlines(), 1):
         image, name, *box = line.split()
-        entry = entries.setdefault(image, Entry(image, (images or file.path.parent / "images") / image, None))
-        entry.labels.append(Label(f"row {number}", tuple(map(float, box)), classes.index(name)))
+        entry = entries.setdefault(image, ImageRecord(image, (images or file.path.parent / "images") / image, None))
+        entry.labels.append(Annotation(f"row {number}", tuple(map(float, box)), classes.index(name)))
     return classes.content("toy", list(entries.values()), "corners in pixels", file.path)
 
 

@@ -35,7 +35,7 @@ MODES = {
     "bmp": ("RGB", "L", "P"),
 }
 KINDS = [(suffix, mode) for suffix, modes in MODES.items() for mode in modes]
-VIEWS = [View(0), View(0, mirror=True), View(0, (0, 0, 144, 96)), View(0, (0, 0, 128, 128), True, 1)]
+VIEWS = [View(0), View(0, hflip=True), View(0, (0, 0, 144, 96)), View(0, (0, 0, 128, 128), True, 1)]
 
 
 def stored(folder, suffix, mode, orientation):

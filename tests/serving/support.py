@@ -30,7 +30,7 @@ def free_server(repository, **options):
 
 
 def put_triton_on_path(folder, monkeypatch, repository=None):
-    """The embedded Triton, passing for NVIDIA's full one. With `repository`, it loads that in place of the view."""
+    """The embedded Triton, passing for NVIDIA's full one. With `repository`, it loads that, unstaged."""
     needs_triton()
     command, environment = find_triton().prepare(folder)
     wrapper = folder / "bin" / "tritonserver"

@@ -15,7 +15,7 @@ from ...errors import ImageError
 from ...progress import track
 from ..images import Size, exif_orientation, read_image
 from ..problems import Problems
-from ..records import Content, Entry, Label
+from ..records import Annotation, ImageRecord, Records
 from ..sample import Sample
 
 _SLACK = 1.5  # pixels: rounding, and tools that count from 1, overshoot an edge by this much
@@ -27,7 +27,7 @@ class _Measured(NamedTuple):
     digest: bytes | None
 
 
-def check_entries(content: Content, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
+def check_entries(content: Records, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
     """Open every image, and bring its boxes into its upright pixels."""
     entries = content.entries
     paths = list(dict.fromkeys(entry.path for entry in entries))
@@ -60,7 +60,7 @@ def _measure(path: Path) -> _Measured | ImageError:
     return _Measured(size, None if blank else hashlib.sha256(f"{size}".encode() + image.tobytes()).digest())
 
 
-def _report(error: ImageError, entry: Entry, problems: Problems) -> None:
+def _report(error: ImageError, entry: ImageRecord, problems: Problems) -> None:
     if error.missing:
         problems.error(
             "missing image",
@@ -71,7 +71,7 @@ def _report(error: ImageError, entry: Entry, problems: Problems) -> None:
         problems.error("unreadable image", str(error))
 
 
-def _sample(entry: Entry, size: Size | None, problems: Problems) -> Sample:
+def _sample(entry: ImageRecord, size: Size | None, problems: Problems) -> Sample:
     labels = entry.labels
     boxes = np.array([label.box for label in labels], np.float64).reshape(-1, 4)
     classes = np.array([label.class_index for label in labels], np.int64)
@@ -110,11 +110,11 @@ def _sample(entry: Entry, size: Size | None, problems: Problems) -> Sample:
     return Sample(entry.id, entry.path, width, height, boxes, classes[usable], crowd[usable], areas, absent, partial)
 
 
-def _where(entry: Entry, size: Size | None) -> str:
+def _where(entry: ImageRecord, size: Size | None) -> str:
     return entry.path.name + (f" ({_text(size)})" if size else "")
 
 
-def _fault(label: Label, where: str) -> str:
+def _fault(label: Annotation, where: str) -> str:
     """Why a box is not usable."""
     x1, y1, x2, y2 = label.box
     fault = "lies outside the image" if x2 > x1 and y2 > y1 else "has no width or height"
@@ -122,7 +122,7 @@ def _fault(label: Label, where: str) -> str:
 
 
 def _reframe(
-    boxes: NDArray[np.float64], entry: Entry, size: Size, problems: Problems
+    boxes: NDArray[np.float64], entry: ImageRecord, size: Size, problems: Problems
 ) -> tuple[NDArray[np.float64], float]:
     """Boxes for an image whose declared size is not its upright one, and the factor on their areas."""
     declared = entry.size or size
@@ -171,7 +171,7 @@ def _fit(boxes: NDArray[np.float64], size: Size) -> bool:
     return not (boxes[:, 2:] > np.array([size.width, size.height]) + _SLACK).any()
 
 
-def _check_units(content: Content, samples: Sequence[Sample], problems: Problems) -> None:
+def _check_units(content: Records, samples: Sequence[Sample], problems: Problems) -> None:
     """Refuse a file whose boxes are all in another convention, which box-by-box warnings would let through."""
     boxes = np.array([label.box for entry in content.entries for label in entry.labels]).reshape(-1, 4)
     finite = boxes[np.isfinite(boxes).all(axis=1)]

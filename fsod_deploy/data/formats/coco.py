@@ -21,7 +21,17 @@ from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import Size
 from ..problems import Problems, listed
-from ..records import NO_BOX, Box, Category, Content, Entry, Label, check_class_count, clean_name, turned_about_centre
+from ..records import (
+    NO_BOX,
+    Annotation,
+    Box,
+    Category,
+    ImageRecord,
+    Records,
+    check_class_count,
+    clean_name,
+    rotated_about_centre,
+)
 from .coco_writer import FORMAT_VERSION, MARKER, write_coco
 from .interface import Claim, File, Format
 
@@ -93,7 +103,7 @@ def _is_split(document: Any) -> bool:
     return isinstance(document.get("info"), dict) and MARKER in document["info"]
 
 
-def read(source: File, images: Path | None, problems: Problems) -> Content:
+def read(source: File, images: Path | None, problems: Problems) -> Records:
     file, document = source.path, source.json
     _check_lists(document, file)
     marker = _marker(document, file)
@@ -112,7 +122,7 @@ def read(source: File, images: Path | None, problems: Problems) -> Content:
         return frozenset(classes[number] for number in ids or () if number in classes)
 
     entries = {
-        str(image.id): Entry(
+        str(image.id): ImageRecord(
             image.id,
             path,
             Size(image.height, image.width) if image.height and image.width else None,
@@ -137,13 +147,15 @@ def read(source: File, images: Path | None, problems: Problems) -> Content:
             )
         else:
             name = f"{name} (bbox {str(label.bbox)[:60]})"
-            written = Label(name, _corners(label.bbox), classes[label.category_id], bool(label.iscrowd), label.area)
-            entry.labels.append(turned_about_centre(written, label.rotation, problems))
+            written = Annotation(
+                name, _corners(label.bbox), classes[label.category_id], bool(label.iscrowd), label.area
+            )
+            entry.labels.append(rotated_about_centre(written, label.rotation, problems))
 
     flagged = any(p.neg_category_ids is not None or p.not_exhaustive_category_ids is not None for p in listed_images)
     format: Literal["coco", "lvis"] = "lvis" if flagged and marker is None else "coco"
     federated = marker.federated if marker else flagged
-    return Content(format, categories, list(entries.values()), CONVENTION, federated, xywh=True, protocol=format)
+    return Records(format, categories, list(entries.values()), CONVENTION, federated, xywh=True, protocol=format)
 
 
 def _check_lists(document: Any, file: Path) -> None:

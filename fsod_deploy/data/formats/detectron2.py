@@ -12,7 +12,7 @@ from ...errors import FsodError
 from ..files.roles import role_of
 from ..images import Size
 from ..problems import Problems
-from ..records import NO_BOX, Box, Category, Content, Entry, Label, check_class_count, clean_name
+from ..records import NO_BOX, Annotation, Box, Category, ImageRecord, Records, check_class_count, clean_name
 from .interface import Format, Subset
 
 _SCRIPT = "FSOD_DEPLOY_REGISTER"
@@ -36,7 +36,7 @@ def _register(script: str) -> None:
     runpy.run_path(script)
 
 
-def _read(name: str, images: Path | None, problems: Problems) -> Content:
+def _read(name: str, images: Path | None, problems: Problems) -> Records:
     from detectron2.data import DatasetCatalog, MetadataCatalog
 
     try:
@@ -60,12 +60,12 @@ def _read(name: str, images: Path | None, problems: Problems) -> Content:
         except (KeyError, TypeError, ValueError) as error:
             problems.error("record", f"record {position} has a missing or unknown value ({error}). Correct it.")
     federated = any("neg_category_ids" in record for record in records)
-    return Content("detectron2", tuple(categories), entries, "its bbox_mode says, in pixels", federated)
+    return Records("detectron2", tuple(categories), entries, "its bbox_mode says, in pixels", federated)
 
 
-def _entry(record: Mapping[str, Any], position: int, classes: Mapping[int, int], images: Path | None) -> Entry:
+def _entry(record: Mapping[str, Any], position: int, classes: Mapping[int, int], images: Path | None) -> ImageRecord:
     path, identity = Path(record["file_name"]), record.get("image_id", position)
-    entry = Entry(
+    entry = ImageRecord(
         identity if isinstance(identity, str) else int(identity),
         images / path.name if images else path,
         Size(int(record["height"]), int(record["width"])) if record.get("height") and record.get("width") else None,
@@ -75,7 +75,7 @@ def _entry(record: Mapping[str, Any], position: int, classes: Mapping[int, int],
     )
     for number, one in enumerate(record.get("annotations", ()), 1):
         where = f"annotation {number} of image {identity}"
-        entry.labels.append(Label(where, _corners(one), classes[one["category_id"]], bool(one.get("iscrowd"))))
+        entry.labels.append(Annotation(where, _corners(one), classes[one["category_id"]], bool(one.get("iscrowd"))))
     return entry
 
 

@@ -7,7 +7,7 @@ from ...errors import FsodError
 from ..files.roles import role_of
 from ..files.tree import read_tree
 from ..problems import Problems
-from ..records import Content
+from ..records import Records
 from .interface import Claim, File, Format, Found, Subset
 from .table import FORMATS
 
@@ -43,7 +43,7 @@ def _format_of(file: File) -> Format:
     raise FsodError(f"{file.path} is not an annotation file. Give such a file, or a dataset's folder. {_known()}")
 
 
-def _read_file(file: File, images: Path | None, problems: Problems) -> Content:
+def _read_file(file: File, images: Path | None, problems: Problems) -> Records:
     try:
         if (read := _format_of(file).read) is None:
             raise FsodError(f"{file.path} has changed while it was read. Try again.")

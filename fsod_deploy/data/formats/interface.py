@@ -12,7 +12,7 @@ from ..files.documents import load_json
 from ..files.roles import Role
 from ..files.tree import Tree, read_tree
 from ..problems import Problems
-from ..records import Content
+from ..records import Records
 
 
 class Claim(IntEnum):
@@ -54,7 +54,7 @@ class Found:
 class Subset:
     path: Path  # its annotation file, or the folder of its files
     # From the images' folder, if the user named one. It reads as much as it can, and notes the rest.
-    read: Callable[[Path | None, Problems], Content]
+    read: Callable[[Path | None, Problems], Records]
     role: Role | None = None
     shots: int | None = None  # of a ready-made few-shot split
     detail: str = ""  # what tells it from other subsets of the same path
@@ -74,7 +74,7 @@ class Format:
     # It is asked about every file, and raises FsodError for one of its suffixes that does not parse.
     recognise: Callable[[File], Claim] = lambda file: Claim.NONE
     # Where one file is a whole subset. The second argument is the images' folder, if the user named one.
-    read: Callable[[File, Path | None, Problems], Content] | None = None
+    read: Callable[[File, Path | None, Problems], Records] | None = None
     # Where a subset has many files.
     subsets: Callable[[Found], list[Subset]] | None = None
     # Its claim on a folder, if that is not simply the highest on any file.

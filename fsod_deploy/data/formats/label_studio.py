@@ -13,7 +13,7 @@ from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
-from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around
+from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
 from .interface import Claim, File, Format, sure_if
 
 _CONVENTION = "x, y, width and height in percent"
@@ -45,10 +45,10 @@ def _recognise(file: File) -> Claim:
     return sure_if(isinstance(file.json, list) and any(map(is_task, file.json)))
 
 
-def _read(file: File, images: Path | None, problems: Problems) -> Content:
+def _read(file: File, images: Path | None, problems: Problems) -> Records:
     classes, entries, addresses = ClassNames(), [], []
     for identity, address, results in _tasks(file.json, problems):
-        entry = Entry(identity, file.path, None)
+        entry = ImageRecord(identity, file.path, None)
         for number, fields in enumerate(results, 1):
             _add(fields, f"region {number} of task {identity}", entry, classes, problems)
         entries.append(entry)
@@ -123,7 +123,7 @@ def _file_name(address: str) -> str:
     return (local[0] if local else unquote(parts.path) if is_url else address).replace("\\", "/").lstrip("/")
 
 
-def _add(fields: dict[str, Any], where: str, entry: Entry, classes: ClassNames, problems: Problems) -> None:
+def _add(fields: dict[str, Any], where: str, entry: ImageRecord, classes: ClassNames, problems: Problems) -> None:
     names: object = next((value for key, value in fields.items() if key.endswith("labels") and value), [])
     if not (fields.keys() & {"x", "points", "rle"} or (names and "original_width" in fields)):
         return  # a choice, a text or a relation
@@ -140,13 +140,15 @@ def _add(fields: dict[str, Any], where: str, entry: Entry, classes: ClassNames, 
     else:
         if region.image_rotation:
             problems.warn("turned view", f"{where} was drawn on a turned view. Check its box in a report.")
-        entry.labels += [Label(where, _box(region, entry.size), classes.index(name)) for name in region.names if name]
+        entry.labels += [
+            Annotation(where, _box(region, entry.size), classes.index(name)) for name in region.names if name
+        ]
 
 
 def _box(region: _Region, size: Size) -> Box:
     wide, high = size.width / 100, size.height / 100
     if region.points is not None:
-        return around((x * wide, y * high) for x, y in region.points)
+        return bounding_box((x * wide, y * high) for x, y in region.points)
     x, y = region.x * wide, region.y * high
     cosine, sine = math.cos(math.radians(region.rotation)), math.sin(math.radians(region.rotation))
     if region.across is not None and region.down is not None:  # an ellipse, about its centre
@@ -157,7 +159,9 @@ def _box(region: _Region, size: Size) -> Box:
         return NO_BOX
     corners = [(right, below) for right in (0, region.width * wide) for below in (0, region.height * high)]
     # It turns clockwise about its first corner.
-    return around((x + right * cosine - below * sine, y + right * sine + below * cosine) for right, below in corners)
+    return bounding_box(
+        (x + right * cosine - below * sine, y + right * sine + below * cosine) for right, below in corners
+    )
 
 
 FORMAT = Format("label-studio", "Label Studio's JSON", (".json",), "tasks", _recognise, _read)

@@ -17,7 +17,7 @@ from ..files.documents import first_fault, load_json
 from ..files.tree import Tree, note_unlabelled, read_tree
 from ..images import SUFFIXES, Size
 from ..problems import Problems
-from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around
+from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
 from .interface import Claim, File, Format, Found, Subset, sure_if
 
 _CONVENTION = "points in pixels"
@@ -51,7 +51,7 @@ def _subsets(found: Found) -> list[Subset]:
     return [Subset(Path(os.path.commonpath(some)), partial(_read, tree, some), role) for role, some in groups.items()]
 
 
-def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
     image_tree = read_tree(images) if images else tree
     classes, entries = ClassNames(), []
     for file in files:
@@ -66,13 +66,13 @@ def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Prob
     return classes.content("labelme", entries, _CONVENTION, problems.source)
 
 
-def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> Entry:
+def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> ImageRecord:
     try:
         document = _File.model_validate(load_json(file))
     except ValidationError as error:
         raise FsodError(f"{file} {first_fault(error)}. Save it again from LabelMe.") from None
     size = Size(document.height, document.width) if document.height and document.width else None
-    entry = Entry(name[: -len(file.suffix)], _image(file, document, image_tree), size)
+    entry = ImageRecord(name[: -len(file.suffix)], _image(file, document, image_tree), size)
     objects: dict[object, tuple[str, _Shape]] = {}
     for number, record in enumerate(document.shapes, 1):
         where = f"shape {number} of {name}"
@@ -97,13 +97,13 @@ def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problem
                 "grouped shapes",
                 f"{first} and shape {number} ({shape.label}) share a group_id, so they are one object with one box.",
             )
-    entry.labels = [Label(where, _box(shape), classes.index(shape.label)) for where, shape in objects.values()]
+    entry.labels = [Annotation(where, _box(shape), classes.index(shape.label)) for where, shape in objects.values()]
     return entry
 
 
 def _box(shape: _Shape) -> Box:
     if shape.shape_type != "circle":
-        return around(shape.points)
+        return bounding_box(shape.points)
     if len(shape.points) != 2:
         return NO_BOX
     (x, y), radius = shape.points[0], math.dist(*shape.points)

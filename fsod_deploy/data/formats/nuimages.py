@@ -14,7 +14,7 @@ from ..files.image_paths import find_images
 from ..files.roles import role_of
 from ..images import Size
 from ..problems import Problems, listed
-from ..records import Category, Content, Entry, Label
+from ..records import Annotation, Category, ImageRecord, Records
 from .interface import Format, Subset
 
 # In order of the paper's ids, from 0, each with the categories that it stands for.
@@ -75,14 +75,14 @@ def _locate(path: Path) -> list[Subset]:
     return [Subset(file.parent, partial(_read, file.parent), role_of(Path(file.parent.name))) for file in labelled]
 
 
-def _read(folder: Path, images: Path | None, problems: Problems) -> Content:
+def _read(folder: Path, images: Path | None, problems: Problems) -> Records:
     names = {row.token: row.name for row in _table(_Category, folder / "category.json", problems)}
     index_of = {name: index for index, some in enumerate(_CLASSES.values()) for name in some}
     frames = [row for row in _table(_Frame, folder / "sample_data.json", problems) if row.is_key_frame]
     homes = [images] if images else [folder.absolute().parent, folder]
     paths = find_images(homes, [[frame.filename for frame in frames]])
     entries = {
-        frame.token: Entry(frame.token, path, Size(frame.height, frame.width))
+        frame.token: ImageRecord(frame.token, path, Size(frame.height, frame.width))
         for frame, path in zip(frames, paths, strict=True)
     }
     others: Counter[str] = Counter()
@@ -93,7 +93,7 @@ def _read(folder: Path, images: Path | None, problems: Problems) -> Content:
                 f"object {row.token} has a key frame or a category that the other tables lack. Unpack them again.",
             )
         elif (name := names[row.category_token]) in index_of:
-            entries[row.sample_data_token].labels.append(Label(f"object {row.token}", row.bbox, index_of[name]))
+            entries[row.sample_data_token].labels.append(Annotation(f"object {row.token}", row.bbox, index_of[name]))
         else:
             others[name] += 1
     if others:
@@ -103,7 +103,7 @@ def _read(folder: Path, images: Path | None, problems: Problems) -> Content:
             f"{listed(sorted(others))}.",
         )
     categories = tuple(Category(*pair) for pair in enumerate(_CLASSES))
-    return Content("nuimages", categories, list(entries.values()), "[xmin, ymin, xmax, ymax] in pixels")
+    return Records("nuimages", categories, list(entries.values()), "[xmin, ymin, xmax, ymax] in pixels")
 
 
 def _table(model: type[R], file: Path, problems: Problems) -> Iterator[R]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...errors import FsodError
 from ..problems import Problems
-from ..records import Content, Entry
+from ..records import ImageRecord, Records
 from . import coco
 from .interface import File, Format, Found, Subset, sure_if
 
@@ -29,7 +29,7 @@ def _subsets(found: Found) -> list[Subset]:
     ]
 
 
-def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
     contents = []
     for file in files:
         try:
@@ -42,15 +42,15 @@ def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Con
     if not len({one.id for one in categories}) == len({one.name for one in categories}) == len(categories):
         raise FsodError(f"The files in {files[0].parent} disagree on the category ids. Keep one dataset in a folder.")
 
-    entries: dict[str, Entry] = {}
+    entries: dict[str, ImageRecord] = {}
     for file, content in contents:
         classes = [categories.index(category) for category in content.categories]
         for own in content.entries:
-            entry = entries.setdefault(str(own.id), Entry(own.id, own.path, own.size))
+            entry = entries.setdefault(str(own.id), ImageRecord(own.id, own.path, own.size))
             if entry.path.name != own.path.name:
                 problems.of(file).error("image id", f"image id {own.id} is {entry.path.name} in another of the files.")
             entry.labels += [label._replace(class_index=classes[label.class_index]) for label in own.labels]
-    return Content("tfa", categories, list(entries.values()), coco.CONVENTION, federated=True, xywh=True)
+    return Records("tfa", categories, list(entries.values()), coco.CONVENTION, federated=True, xywh=True)
 
 
 FORMAT = Format("tfa", "TFA's few-shot files", recognise=lambda file: sure_if(_shots_of(file.path)), subsets=_subsets)

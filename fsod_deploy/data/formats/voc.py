@@ -13,7 +13,7 @@ from ..files.roles import names_a_role, role_of
 from ..files.tree import Tree, note_unlabelled, read_tree
 from ..images import Size
 from ..problems import Problems, listed
-from ..records import NO_BOX, Box, ClassNames, Content, Entry, Label, around, turned_about_centre
+from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box, rotated_about_centre
 from .interface import Claim, File, Format, Found, Subset, sure_if
 
 _CONVENTION = "xmin, ymin, xmax and ymax in pixels"
@@ -44,7 +44,7 @@ def _subsets(found: Found) -> list[Subset]:
 
 def _read_listed(
     tree: Tree, files: Sequence[Path], listing: Path, lists: Sequence[Path], images: Path | None, problems: Problems
-) -> Content:
+) -> Records:
     home = listing.parents[2] / "Annotations"
     by_name = {Path(os.path.relpath(file, home)).with_suffix("").as_posix(): file for file in files}
     names = list(dict.fromkeys(filter(None, load_lines(listing))))
@@ -62,7 +62,7 @@ def _read_listed(
 
 def _read(
     tree: Tree, files: Sequence[Path], siblings: Sequence[Path] | None, images: Path | None, problems: Problems
-) -> Content:
+) -> Records:
     """`siblings` are the files of all subsets, if the images without one are worth a warning."""
     image_tree = read_tree(images) if images else tree
     classes, entries = ClassNames(), []
@@ -78,19 +78,19 @@ def _read(
     return classes.content("voc", entries, _CONVENTION, problems.source)
 
 
-def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> Entry:
+def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> ImageRecord:
     root = load_xml(file)
     declared = (root.findtext("filename") or "").strip()
     image = image_tree.image_for(file, declared) or file.with_name(Path(declared).name or f"{file.stem}.jpg")
     height, width = (_number(root.findtext(f"size/{side}")) for side in ("height", "width"))
     size = Size(round(height), round(width)) if 1 <= height < math.inf and 1 <= width < math.inf else None
-    entry = Entry(name[: -len(file.suffix)], image, size)
+    entry = ImageRecord(name[: -len(file.suffix)], image, size)
     for number, element in enumerate(root.findall("object"), 1):
         where = f"object {number} of {name}"
         if label := (element.findtext("name") or "").strip():
             degrees = _number(element.findtext("attributes/attribute[name='rotation']/value"))
             entry.labels.append(
-                turned_about_centre(Label(where, _box(element), classes.index(label)), degrees, problems)
+                rotated_about_centre(Annotation(where, _box(element), classes.index(label)), degrees, problems)
             )
         else:
             problems.error("no class", f"{where} has no name. Give it one, or delete it.")
@@ -100,7 +100,7 @@ def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problem
 def _box(element: Element) -> Box:
     if element.find("bndbox") is None:
         return NO_BOX
-    return around([_number(element.findtext(f"bndbox/{axis}{end}")) for axis in "xy"] for end in ("min", "max"))
+    return bounding_box([_number(element.findtext(f"bndbox/{axis}{end}")) for axis in "xy"] for end in ("min", "max"))
 
 
 def _number(text: str | None) -> float:

@@ -13,7 +13,7 @@ from ..files.image_paths import folded
 from ..files.tree import Tree, read_tree
 from ..images import SUFFIXES, Size, upright_size
 from ..problems import Problems, listed
-from ..records import Box, Content, Entry, Label, around
+from ..records import Annotation, Box, ImageRecord, Records, bounding_box
 from .interface import Claim, File, Format, Found, Subset, sure_if
 from .yolo_layout import Layout, is_label_file, is_layout, names_file, read_layout
 
@@ -70,12 +70,12 @@ def _sets(tree: Tree, layout: Layout) -> list[Subset]:
     """The sets that the layout names inside `tree`. Without any, all label files, by the roles of their folders."""
     sets = {role: _with_label_files(images) for role, images in layout.images(tree.root).items()}
     if used := {file for pairs in sets.values() for file in pairs.values() if file}:
-        strays, found = _strays(tree, layout, used), []
+        unlisted, found = _unlisted(tree, layout, used), []
         for role, pairs in sets.items():
             if any(pairs.values()):  # a test set may come without labels
                 place = Path(os.path.commonpath([image.parent for image in pairs]))
-                found.append(Subset(place, partial(_read_images, layout, pairs, strays), role, detail=role))
-                strays = []  # one warning is enough
+                found.append(Subset(place, partial(_read_images, layout, pairs, unlisted), role, detail=role))
+                unlisted = []  # one warning is enough
         return found
     files = [file for file in tree.with_suffix(".txt") if is_label_file(file, tree)]
     return [
@@ -84,7 +84,7 @@ def _sets(tree: Tree, layout: Layout) -> list[Subset]:
     ]
 
 
-def _strays(tree: Tree, layout: Layout, used: set[Path]) -> list[str]:
+def _unlisted(tree: Tree, layout: Layout, used: set[Path]) -> list[str]:
     """The label files that no set reaches. One in a set's own folder lacks its image, which is reported apart."""
     real = cache(Path.resolve)
 
@@ -111,12 +111,12 @@ def _with_label_files(images: Sequence[Path]) -> dict[Path, Path | None]:
 
 
 def _read_images(
-    layout: Layout, pairs: Mapping[Path, Path | None], strays: Sequence[str], images: Path | None, problems: Problems
-) -> Content:
-    if strays:
+    layout: Layout, pairs: Mapping[Path, Path | None], unlisted: Sequence[str], images: Path | None, problems: Problems
+) -> Records:
+    if unlisted:
         problems.of(layout.source).warn(
             "unlisted",
-            f"{len(strays):,} label files are in none of its sets, and are left out: {listed(strays, 3)}. "
+            f"{len(unlisted):,} label files are in none of its sets, and are left out: {listed(unlisted, 3)}. "
             "To use them, put their images under train, val or test.",
         )
     used = {file for file in pairs.values() if file}
@@ -128,7 +128,7 @@ def _read_images(
     return _content(layout, pairs, problems)
 
 
-def _read_files(layout: Layout, tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Content:
+def _read_files(layout: Layout, tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
     image_tree = read_tree(images) if images else tree
     pairs: dict[Path, Path | None] = {}
     for file in files:
@@ -151,7 +151,7 @@ def _note_missing(file: Path, problems: Problems) -> None:
     )
 
 
-def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Problems) -> Content:
+def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Problems) -> Records:
     if bare := [image.name for image, file in pairs.items() if file is None]:
         problems.warn(
             "background",
@@ -165,7 +165,7 @@ def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Proble
         size = _UNKNOWN_SIZE
         with suppress(ImageError):  # the check of all images reports it
             size = upright_size(image)
-        entry = Entry(Path(os.path.relpath(image, root)).as_posix(), image, None)
+        entry = ImageRecord(Path(os.path.relpath(image, root)).as_posix(), image, None)
         entries.append(entry)
         try:
             lines = load_lines(file) if file else []
@@ -178,10 +178,10 @@ def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Proble
                     entry.labels.append(_label(line, f"line {number} of {file}", size, classes, layout))
                 except FsodError as error:
                     problems.failure("row", error)
-    return Content("yolo", layout.categories, entries, _CONVENTION)
+    return Records("yolo", layout.categories, entries, _CONVENTION)
 
 
-def _label(line: str, where: str, size: Size, classes: Mapping[int, int], layout: Layout) -> Label:
+def _label(line: str, where: str, size: Size, classes: Mapping[int, int], layout: Layout) -> Annotation:
     words = [word.strip(',"') for word in re.split(r"[\s;]+", line.partition("#")[0]) if word.strip(',"')]
     words = words[0].split(",") if len(words) == 1 else [word.replace(",", ".") for word in words]
     try:
@@ -199,13 +199,13 @@ def _label(line: str, where: str, size: Size, classes: Mapping[int, int], layout
         raise FsodError(f"{where} has {len(words)} numbers. Write {_CONVENTION}, or a class and a polygon's points.")
     if max(values) > _LARGEST_FRACTION:
         raise FsodError(f"{where} has the value {max(values):g}, which looks like pixels. Write {_CONVENTION}.")
-    return Label(where, _box(values, size), classes[int(number)])
+    return Annotation(where, _box(values, size), classes[int(number)])
 
 
 def _box(values: Sequence[float], size: Size) -> Box:
     points = [(x * size.width, y * size.height) for x, y in zip(values[::2], values[1::2], strict=True)]
     if len(points) > 2:
-        return around(points)
+        return bounding_box(points)
     (x, y), (width, height) = points
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 

@@ -15,7 +15,7 @@ from ...runtime import ALL_TASKS, LAST, TaskRecord, has_config, read_task
 from ..client.http import HttpTransport
 from ..client.state import Failure, State, stamp_of
 from ..client.transport import OUTPUTS, Refused
-from .staging import Placed, StagingRepository
+from .staging import StagedVersion, StagingRepository
 from .wiring import all_tasks_config
 
 # A new version answers one request under this name before it takes over. No task can have it.
@@ -38,7 +38,7 @@ class ModelManager:
         self.serving = {task.name: staging.place(task.name) for task in tasks}
         self._failures: dict[str, Failure] = {}
         self._tried: dict[str, int] = {}  # by task: `_bytes_of` it at the last try
-        self._leaving: list[Placed] = []
+        self._leaving: list[StagedVersion] = []
         self._left_at = 0.0
         self._revision = 0
         for name, placed in self.serving.items():
@@ -115,7 +115,7 @@ class ModelManager:
             self._leave(old)
         log.info("Serving version %d of %s.", new.record.version, name)
 
-    def _try(self, placed: Placed, control: HttpTransport) -> None:
+    def _try(self, placed: StagedVersion, control: HttpTransport) -> None:
         self._revision += 1
         ensemble = copy.deepcopy(placed.ensemble)
         ensemble.version_policy.specific.versions[:] = [self._revision]
@@ -127,7 +127,7 @@ class ModelManager:
         finally:
             control.unload(_TRIAL)
 
-    def _leave(self, placed: Placed) -> None:
+    def _leave(self, placed: StagedVersion) -> None:
         self._leaving.append(placed)
         self._left_at = time.monotonic()
 
@@ -138,7 +138,7 @@ class ModelManager:
             gone, self._leaving = self._leaving, []
             self._discard(gone, control)
 
-    def _discard(self, gone: Sequence[Placed], control: HttpTransport) -> None:
+    def _discard(self, gone: Sequence[StagedVersion], control: HttpTransport) -> None:
         needed = {model for placed in (*self.serving.values(), *self._leaving) for model in placed.models}
         unneeded = {model for placed in gone for model in placed.models} - needed
         for model in unneeded:

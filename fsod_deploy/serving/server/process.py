@@ -42,13 +42,13 @@ class TritonProcess:
             if is_ready():
                 return
             if time.monotonic() > deadline:
-                raise FsodError(f"Triton was not ready after {seconds:g} s.\n{self.complaint()}")
+                raise FsodError(f"Triton was not ready after {seconds:g} s.\n{self.log_tail()}")
             time.sleep(0.1)
         failure = _LOAD_FAILURE.search(self._log.read_text(errors="replace"))
-        reason = failure[0].split("\\n")[0].strip().rstrip('"')[:800] if failure else self.complaint()
+        reason = failure[0].split("\\n")[0].strip().rstrip('"')[:800] if failure else self.log_tail()
         raise FsodError(f"Triton cannot serve {what}.\n{reason}")
 
-    def complaint(self) -> str:
+    def log_tail(self) -> str:
         """The end of its log."""
         lines = self._log.read_text(errors="replace").splitlines()[-5:]
         return "\n".join(line[:300] for line in lines) or "It logged nothing."

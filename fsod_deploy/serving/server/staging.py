@@ -1,6 +1,6 @@
 """The folder that Triton is given: a repository's tasks, set up for this server.
 
-Triton writes `__pycache__` beside Python steps and passes their paths through a shell. With a staging of its own,
+Triton writes `__pycache__` beside Python steps and passes their paths through a shell. With a folder of its own,
 the repository may be read-only, may lie anywhere, and may be changed while it is served.
 """
 
@@ -32,8 +32,8 @@ from .wiring import add_slots, pool_config, put_on_slot, set_device, set_paramet
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
-    """A version of a task whose steps are in the staging."""
+class StagedVersion:
+    """A version of a task whose steps are in the staging repository."""
 
     record: TaskRecord
     slot: int
@@ -62,7 +62,7 @@ class StagingRepository:
         self._slot_count = slots
         self._free = deque(range(slots))
 
-    def place(self, name: str) -> Placed:
+    def place(self, name: str) -> StagedVersion:
         """Bring in the steps of a task's current version. Its ensemble is left to `publish`."""
         ensemble = read_config(self.repository / name)
         record = parse_record(ensemble.parameters[RECORD_PARAMETER].string_value, self.repository / name)
@@ -90,7 +90,7 @@ class StagingRepository:
         fields = {"task": name, "pool": pool, "head": str(head), "decoding": asdict(record.decoding)}
         write_text(self._slot_folder / f"{slot}.json", json.dumps(fields))
         put_on_slot(ensemble, slot, pool)
-        return Placed(record, slot, ensemble)
+        return StagedVersion(record, slot, ensemble)
 
     def publish(self, name: str, ensemble: ModelConfig) -> None:
         """Write an ensemble for Triton to load, in place of any other of that name."""
@@ -104,7 +104,7 @@ class StagingRepository:
     def expect_last_request(self) -> None:
         (self._slot_folder / LAST).touch()
 
-    def release(self, placed: Placed) -> None:
+    def release(self, placed: StagedVersion) -> None:
         (self._slot_folder / f"{placed.slot}.json").unlink()
         self._free.append(placed.slot)
 

@@ -102,7 +102,7 @@ class Server:
         check = partial(_check_servable, self._repository, installation, device, self._device.gpu)
         for task in tasks:
             check(task)
-        _warn_of_strangers(self._repository, tasks)
+        _warn_of_other_models(self._repository, tasks)
         reachable = "127.0.0.1" if address == "0.0.0.0" else address
         self.http_url = f"http://{reachable}:{ports['http']}"
         self.grpc_url = f"grpc://{reachable}:{ports['grpc']}"
@@ -179,7 +179,7 @@ class Server:
     def wait(self) -> NoReturn:
         """Block while the server runs. A signal handler's exception is the way out; Triton's own end is an error."""
         status = self._triton.process.wait()
-        raise FsodError(f"Triton stopped with status {status}.\n{self._triton.complaint()}")
+        raise FsodError(f"Triton stopped with status {status}.\n{self._triton.log_tail()}")
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -227,7 +227,7 @@ def _check_servable(
         check_plan(repository / step, gpu)
 
 
-def _warn_of_strangers(repository: Path, tasks: list[TaskRecord]) -> None:
+def _warn_of_other_models(repository: Path, tasks: list[TaskRecord]) -> None:
     for folder in filter(has_config, sorted(repository.glob("[!.]*"))):
         if all(task.name != folder.name for task in tasks) and not STEP_NAME.fullmatch(folder.name):
             log.warning("%s is not a task of fsod-deploy, and is not served.", folder)
