@@ -1,12 +1,19 @@
 """Detic, from weights that know nothing, learns to find, place and name objects in images that it has not seen."""
 
 import json
+from itertools import accumulate
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
+from torch import nn
 
+from fsod_deploy.models.detic import centernet, head, network, pyramid
+from fsod_deploy.models.detic.backbones import BACKBONES
+from fsod_deploy.models.detic.variants import VARIANTS
 from tests.support import run_cli
-from tests.training.support import small_detic
 
 
 def squares(folder, name, count, seed):
@@ -28,15 +35,40 @@ def squares(folder, name, count, seed):
     return folder / f"{name}.json"
 
 
-def test_detic_learns(train, tmp_path):
-    data, test = squares(tmp_path, "train", 24, seed=0), squares(tmp_path, "test", 6, seed=1)
-    settings = small_detic(tmp_path, classes=2) | {"data": data, "size": "64x64", "shots": None, "negatives": "naive"}
-    runs = (
-        train(**settings | {"steps": 0}),
-        train(**settings | {"steps": 60}, train="rpn,box,projection", crop=64, batch_size=2, learning_rate=3e-4),
-    )
+class Backbone(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.ReLU())
+        self.maps = nn.ModuleList(nn.Conv2d(16, 16, 3, 2, 1) for _ in range(3))
+
+    def forward(self, images):
+        return list(accumulate(self.maps, lambda values, layer: layer(values).relu(), initial=self.stem(images)))[1:]
+
+
+@pytest.fixture
+def narrow(monkeypatch, tmp_path):
+    """All of Detic's own code, at a width at which a step takes a moment."""
+    torch.manual_seed(0)
+    save_file(Backbone().state_dict(), tmp_path / "backbone.safetensors")
+    monkeypatch.setattr(network, "imagenet_file", lambda _: tmp_path / "backbone.safetensors")
+    monkeypatch.setattr(network, "read_imagenet", lambda path, *_: load_file(path))
+    monkeypatch.setitem(BACKBONES, "detic-r18", Backbone)
+    monkeypatch.setitem(VARIANTS, "detic-r18", VARIANTS["detic-r18"]._replace(widths=(16, 16, 16)))
+    for module, name, value in (
+        (pyramid, "CHANNELS", 64),
+        (centernet, "CHANNELS", 64),
+        (head, "_POOLED", 64 * 7 * 7),
+        (head, "_HIDDEN", 64),
+    ):
+        monkeypatch.setattr(module, name, value)
+
+
+def test_detic_learns(narrow, train, tmp_path):
+    data, test = squares(tmp_path, "train", 24, seed=0), squares(tmp_path, "test", 8, seed=1)
+    settings = {"data": data, "model": "detic-r18", "weights": "imagenet", "size": "64x64", "shots": None, "crop": 64}
+    settings |= {"negatives": "naive", "proposals": 16, "batch_size": 2, "learning_rate": 2e-3, "warmup_steps": 10}
+    runs = (train(**settings, steps=steps) for steps in (0, 120))
     before, after = (json.loads(run_cli("evaluate", run.path, test, "--json").stdout) for run in runs)
-    print(before, after)
-    assert before["ap50"] < 10
-    assert after["ap50"] > 70
-    assert after["ap"] > 30
+    assert before["ap"] < 5
+    assert after["ap50"] > 90
+    assert after["ap"] > 50
