@@ -19,7 +19,7 @@ from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.synthetic.workbench import draw_workbench
 from fsod_deploy.evaluation.evaluator import evaluate
 from fsod_deploy.export import pipeline
-from fsod_deploy.export.backends.tensorrt import require_tensorrt
+from fsod_deploy.export.backends.plan_builder import require_tensorrt
 from fsod_deploy.runs.detector import TorchDetector
 from fsod_deploy.runs.store import load_network, read_manifest
 

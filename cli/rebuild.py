@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
-from .shared import PATH, device_option, images_option
+from fsod_deploy.export import TritonBackend, backend_names
+
+from .shared import PATH, TableChoice, device_option, images_option
 
 
 @click.command("rebuild")
@@ -13,7 +15,7 @@ from .shared import PATH, device_option, images_option
 @click.option(
     "--out", type=PATH, metavar="REPO", help="Write here, and only read REPO. [default: new versions in REPO]"
 )
-@click.option("--format", type=click.Choice(["tensorrt", "onnx"]), default="tensorrt", show_default=True)
+@click.option("--format", type=TableChoice(lambda: backend_names(TritonBackend)), default="tensorrt", show_default=True)
 @click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: generated images]")
 @images_option
 @device_option

@@ -70,6 +70,19 @@ def label_mapping_options(command: F) -> F:
     return command
 
 
+class TableChoice(click.Choice[str]):
+    """The names in a table of records, read when they are asked for."""
+
+    case_sensitive = True
+
+    def __init__(self, names: Callable[[], list[str]]) -> None:
+        self._names = names
+
+    @property
+    def choices(self) -> list[str]:  # type: ignore[override]
+        return self._names()
+
+
 class CommaList(click.ParamType[tuple[Any, ...]]):
     """Values such as `1,4,8`, as a tuple without repeats."""
 

@@ -6,24 +6,12 @@ import click
 
 from fsod_deploy.models import DEFAULT_MODEL, FAMILIES, model_names
 
-from .shared import PATH, CommaList, F, label_mapping_options
+from .shared import PATH, CommaList, F, TableChoice, label_mapping_options
 
 NEGATIVES = ("pseudo", "naive", "fed", "inverse-fed", "declared")
 
 
-class _Model(click.Choice[str]):
-    """Reads the table of families when it is asked, so that one that was added since counts too."""
-
-    case_sensitive = True
-
-    def __init__(self) -> None: ...
-
-    @property
-    def choices(self) -> list[str]:  # type: ignore[override]
-        return model_names()
-
-
-model_option = partial(click.option, "--model", type=_Model())
+model_option = partial(click.option, "--model", type=TableChoice(model_names))
 _OPTIONS = (
     model_option(help=f"[default: {DEFAULT_MODEL}]"),
     click.option("--weights", metavar="PATH|RUN|imagenet", help="Where to start. [default: the published weights]"),

@@ -35,25 +35,18 @@ def export(
         proposals: Lowers the number of regions that a Detic classifies.
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
     """
-    if format == "detectron2":
-        from ..export import export_checkpoint
-
-        return export_checkpoint(
-            as_path(run, "run"), as_path(out, "out"), name, precision, optional_data(check, "check")
-        )
-    from ..export import check_request
-
-    request = check_request(
-        as_path(run, "run"),
-        as_path(out, "out"),
-        name,
-        format,
-        precision,
-        optional_data(check, "check"),
-        optional_path(images, "images"),
-        max_batch,
-        proposals,
-    )
     from ..export import export_run
 
-    return export_run(request, device).path
+    exported = export_run(
+        as_path(run, "run"),
+        as_path(out, "out"),
+        name=name,
+        format=format,
+        precision=precision,
+        check=optional_data(check, "check"),
+        images=optional_path(images, "images"),
+        max_batch=max_batch,
+        proposals=proposals,
+        device=device,
+    )
+    return exported.path

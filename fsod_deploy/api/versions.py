@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ..data import read_dataset
 from ..progress import log
@@ -18,7 +18,7 @@ from ..serving import (
     require_live,
     served_tasks,
 )
-from .arguments import Data, Names, StrPath, as_data, as_int, as_names, as_path, as_text, optional_path, wrong_type
+from .arguments import Data, Names, StrPath, as_data, as_int, as_names, as_path, as_text, optional_path
 
 
 def tasks(place: StrPath, *, connection: Connection | None = None) -> list[dict[str, Any]]:
@@ -96,7 +96,7 @@ def rebuild(
     repository: StrPath,
     out: StrPath | None = None,
     *,
-    format: Literal["tensorrt", "onnx"] = "tensorrt",
+    format: str = "tensorrt",
     check: Data | None = None,
     images: StrPath | None = None,
     device: str | None = None,
@@ -115,14 +115,12 @@ def rebuild(
     """
     from ..export import rebuild as rebuild_tasks
 
-    if format not in ("tensorrt", "onnx"):
-        raise wrong_type("format", '"tensorrt" or "onnx"', format)
     folder = as_path(repository, "repository")
     dataset = read_dataset(as_data(check, "check"), optional_path(images, "images"), role="test") if check else None
     rows = []
     for task in rebuild_tasks(folder, optional_path(out, "out") or folder, format, dataset, device):
         log.info("Built %s.", task.path)
-        rows.append({"path": task.path, "version": task.record.version, "parity": task.parity})
+        rows.append({"path": task.path, "version": task.figures["version"], "parity": task.figures["parity"]})
     return rows
 
 

@@ -1,6 +1,6 @@
-from .backends.detectron2 import export_checkpoint as export_checkpoint
-from .pipeline import export_run as export_run
+from .backends.interface import TritonBackend as TritonBackend
+from .backends.table import backend_names as backend_names
 from .rebuilding import rebuild as rebuild
 from .repository.versions import activate as activate
 from .repository.versions import remove as remove
-from .request import check_request as check_request
+from .request import export_run as export_run

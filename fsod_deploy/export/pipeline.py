@@ -1,6 +1,7 @@
 """One export, from a run to a task in a model repository."""
 
-from dataclasses import asdict, dataclass, replace
+import shlex
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..progress import log
 from ..runs import SPLIT, TorchDetector, load_network
 from ..runtime import TaskRecord
 from ..version import __version__
+from .backends.interface import Exported, TritonBackend
 from .graphs import OPSET, GraphWriter
 from .parity import OWN_IMAGES, check_parity
 from .repository.writer import stage_task
@@ -26,26 +28,21 @@ _GRAPH_REVISION = 2
 _CALIBRATION_IMAGES = 12
 
 
-@dataclass(frozen=True)
-class Exported:
-    path: Path
-    record: TaskRecord
-    parity: dict[str, Any]
-
-
-def export_run(request: Request, device: str | None) -> Exported:
-    manifest, place = request.manifest, choose_device(device)
+def export_task(request: Request, backend: TritonBackend) -> Exported:
+    manifest, place = request.manifest, choose_device(request.device)
     if request.proposals:
-        manifest = manifest.model_copy(update={"network": replace(manifest.network, proposals=request.proposals)})
+        manifest = manifest.model_copy(
+            update={"network": manifest.network.with_settings({"proposals": request.proposals})}
+        )
     images, calibration = _images(request)
     network = load_network(request.run, manifest)
-    graphs = GraphWriter(network, manifest.candidates, request.precision, request.format, calibration)
-    kind = f"int8 {request.format}" if request.precision == "int8" else request.precision  # their graphs differ
+    graphs = GraphWriter(network, manifest.candidates, request.precision, backend.name, calibration)
+    kind = f"int8 {backend.name}" if request.precision == "int8" else request.precision  # their graphs differ
     with stage_task(
-        request.repository,
+        request.out,
         name=request.name,
         model=manifest.network.model,
-        format=request.format,
+        format=backend.name,
         precision=request.precision,
         canvas=manifest.canvas,
         decoding=manifest.decoding,
@@ -54,13 +51,14 @@ def export_run(request: Request, device: str | None) -> Exported:
         former_trunk_keys=[f"{first_trunk_key(network)} {kind} 2"],
         write_trunk=graphs.write_trunk,
         write_head=graphs.write_head,
-        gpu=place.index,
+        device=request.device,
     ) as task:
-        with task.open(device if request.format == "onnx" or place.type == "cuda" else None) as exported:
-            if request.precision == "fp16" and exported.device == "cpu":
-                log.warning("FP16 is for GPUs. On this CPU it is slower than FP32, and is checked by emulation.")
-            if request.precision == "int8" and request.format == "onnx" and exported.device == "cuda":
-                log.warning("INT8 in --format onnx is for CPUs. On a GPU, use --precision fp16 or --format tensorrt.")
+        with task.open() as exported:
+            if backend.fast_on.get(request.precision, exported.device) != exported.device:
+                meant = "CPUs" if exported.device == "cuda" else "GPUs"
+                log.warning(
+                    "%s in --format %s is for %s, and is slow here.", request.precision.upper(), backend.name, meant
+                )
             run = TorchDetector(network.to(place), manifest.decoding, manifest.candidates)
             parity = check_parity(run, exported, images, request.check) | _cost_of_proposals(request, place)
         task.commit(
@@ -73,7 +71,22 @@ def export_run(request: Request, device: str | None) -> Exported:
                 "parity": parity,
             }
         )
-        return Exported(request.repository / request.name, task.record, parity)
+    return exported_task(request.out, task.record, parity)
+
+
+def exported_task(repository: Path, record: TaskRecord, parity: dict[str, Any]) -> Exported:
+    path = repository / record.name
+    lines = [
+        f"Parity holds: {parity['matched']} of {parity['compared']} detections in {parity['images']} images match, "
+        f"with scores within {parity['worst_score_error']:.1g}."
+    ]
+    if "run_ap" in parity:
+        lines[0] += f" AP {parity['export_ap']:.2f}, and the run's is {parity['run_ap']:.2f}."
+    if "ap_with_all_proposals" in parity:
+        lines.append(f"With all its proposals, the run's AP is {parity['ap_with_all_proposals']:.2f}.")
+    lines.append(f"Wrote {path}, version {record.version}. Next: fsod-deploy serve {shlex.quote(str(repository))}")
+    figures = record.model_dump(include={"name", "version", "model", "format", "precision"}) | {"parity": parity}
+    return Exported(path, figures, "\n".join(lines))
 
 
 def _images(request: Request) -> tuple[list[ImageSource], list[ImageSource]]:

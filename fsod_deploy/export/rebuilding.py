@@ -9,28 +9,20 @@ from pathlib import Path
 from ..data import Dataset, ImageSource, generated_images
 from ..errors import FsodError
 from ..progress import log
-from ..runtime import (
-    PROVENANCE_FILE,
-    ExportedDetector,
-    Format,
-    TaskRecord,
-    built_for,
-    graph_path,
-    parse_device,
-    require_tasks,
-)
-from .backends.tensorrt import require_tensorrt
+from ..runtime import PROVENANCE_FILE, ExportedDetector, TaskRecord, built_for, graph_path, require_tasks
+from .backends.interface import Exported, TritonBackend
+from .backends.table import find_backend
 from .parity import OWN_IMAGES, check_parity
-from .pipeline import Exported
+from .pipeline import exported_task
 from .repository.writer import check_destination, stage_task
 
 
 def rebuild(
-    repository: Path, out: Path, format: Format, check: Dataset | None, device: str | None = None
+    repository: Path, out: Path, format: str, check: Dataset | None, device: str | None = None
 ) -> Iterator[Exported]:
     """Give each task a new version in `out`, checked against its graphs on ONNX Runtime. No run is needed."""
     tasks = require_tasks(repository)
-    here = require_tensorrt(parse_device(device).gpu) if format == "tensorrt" else None
+    here = find_backend(format, TritonBackend).target(device)
     for task in tasks:
         check_destination(out, task.name)
         if task.precision == "int8" and task.format != format:
@@ -53,7 +45,7 @@ def _rebuild(
     repository: Path,
     task: TaskRecord,
     out: Path,
-    format: Format,
+    format: str,
     images: Sequence[ImageSource],
     check: Dataset | None,
     device: str | None,
@@ -74,14 +66,14 @@ def _rebuild(
         write_trunk=partial(_copy_graph, trunk),
         write_head=partial(_copy_graph, head),
         least_version=task.version,
-        gpu=parse_device(device).gpu,
+        device=device,
     ) as staged:
         as_graphs = task.model_copy(update={"format": "onnx"})
-        with ExportedDetector(as_graphs, trunk, head, device) as reference, staged.open(device) as built:
+        with ExportedDetector(as_graphs, trunk, head, device) as reference, staged.open() as built:
             parity = check_parity(reference, built, images, labels)
         staged.commit(provenance | {"rebuilt": {"from_version": task.version, "parity": parity}})
-        return Exported(out / task.name, staged.record, parity)
+        return exported_task(out, staged.record, parity)
 
 
 def _copy_graph(step: Path, path: Path) -> None:
-    shutil.copyfile(graph_path(step, "onnx"), path)
+    shutil.copyfile(graph_path(step), path)

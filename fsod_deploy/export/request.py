@@ -8,9 +8,9 @@ from ..data import Dataset, read_dataset
 from ..errors import FsodError
 from ..evaluation import check_scorable
 from ..runs import Manifest, read_manifest
-from ..runtime import Format, Precision
-from .backends.tensorrt import require_tensorrt
-from .repository.writer import check_destination
+from ..runtime import Precision
+from .backends.interface import Backend, Exported
+from .backends.table import find_backend
 
 _LARGEST_BATCH = 256
 
@@ -19,29 +19,31 @@ _LARGEST_BATCH = 256
 class Request:
     run: Path
     manifest: Manifest
-    repository: Path
+    out: Path
     name: str
-    format: Format
     precision: Precision
     check: Dataset | None
     max_batch: int
     proposals: int | None
+    device: str | None
 
 
-def check_request(
+def export_run(
     run: Path,
-    repository: Path,
+    out: Path,
+    *,
     name: str | None,
     format: str,
     precision: str,
     check: Path | Dataset | None,
     images: Path | None,
     max_batch: int,
-    proposals: int | None = None,
-) -> Request:
-    for title, value, known in (("format", format, get_args(Format)), ("precision", precision, get_args(Precision))):
-        if value not in known:
-            raise FsodError(f"The {title} must be one of {', '.join(known)}; got {value!r}.")
+    proposals: int | None,
+    device: str | None,
+) -> Exported:
+    backend = find_backend(format, Backend)  # type: ignore[type-abstract]
+    if precision not in get_args(Precision):
+        raise FsodError(f"The precision must be one of {', '.join(get_args(Precision))}; got {precision!r}.")
     if not 1 <= max_batch <= _LARGEST_BATCH:
         raise FsodError(f"max_batch must be from 1 to {_LARGEST_BATCH}; got {max_batch!r}.")
     manifest = read_manifest(run)
@@ -51,9 +53,6 @@ def check_request(
         if not 1 <= proposals <= most:
             raise FsodError(f"--proposals must be from 1 to the run's {most}; got {proposals!r}.")
     name = run.resolve().name if name is None else name
-    check_destination(repository, name)
-    if format == "tensorrt":
-        require_tensorrt()
     dataset = None
     if check:
         dataset = read_dataset(check, images, role="test")
@@ -62,6 +61,6 @@ def check_request(
             raise FsodError(
                 f"--check {dataset.source} has none of the classes of {run}. Give data that the run was trained for."
             )
-    return Request(
-        run, manifest, repository, name, cast(Format, format), cast(Precision, precision), dataset, max_batch, proposals
-    )
+    request = Request(run, manifest, out, name, cast(Precision, precision), dataset, max_batch, proposals, device)
+    backend.check(request)
+    return backend.write(request)

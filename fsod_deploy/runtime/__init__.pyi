@@ -6,6 +6,7 @@ from .detector import Detector as Detector
 from .exported import ExportedDetector as ExportedDetector
 from .exported import ExportedGroup as ExportedGroup
 from .exported import open_task as open_task
+from .graph_formats import Precision as Precision
 from .group import TaskGroup as TaskGroup
 from .group import choose_tasks as choose_tasks
 from .group import merged as merged
@@ -38,12 +39,9 @@ from .repository import ALL_TASKS as ALL_TASKS
 from .repository import CONFIG_FILE as CONFIG_FILE
 from .repository import PROVENANCE_FILE as PROVENANCE_FILE
 from .repository import RECORD_PARAMETER as RECORD_PARAMETER
-from .repository import RUNTIMES as RUNTIMES
 from .repository import STATE_PARAMETER as STATE_PARAMETER
 from .repository import STEP_NAME as STEP_NAME
 from .repository import VERSION_CONFIG_FILE as VERSION_CONFIG_FILE
-from .repository import Format as Format
-from .repository import Precision as Precision
 from .repository import Steps as Steps
 from .repository import TaskRecord as TaskRecord
 from .repository import find_step as find_step

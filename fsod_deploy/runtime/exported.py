@@ -9,10 +9,11 @@ import numpy as np
 from ..data import ImageSource
 from .detections import Detections
 from .detector import Detector
+from .graph_formats import GRAPH_FORMATS
 from .group import TaskGroup, choose_tasks
 from .postprocessing import postprocess
 from .preprocessing import Prepared, preprocess
-from .repository import RUNTIMES, TaskRecord, find_task, graph_path, require_tasks
+from .repository import TaskRecord, find_task, graph_path, require_tasks
 from .session import Arrays, Session
 from .stages import StageClock, StageTiming
 
@@ -28,7 +29,7 @@ class ExportedDetector(Detector):
             self._sessions = sessions.pop_all()
         self.classes = record.decoding.classes
         self.device = self.trunk.device
-        self.runtime = RUNTIMES[record.format]
+        self.runtime = record.graph_format.runtime
         self.precision = record.precision
         self.max_batch = record.max_batch
         self._clock = StageClock()
@@ -110,10 +111,4 @@ def _finished(
 
 
 def _open_session(model: Path, format: str, device: str | None) -> Session:
-    if format == "tensorrt":
-        from .tensorrt_session import TensorRtSession
-
-        return TensorRtSession(graph_path(model, format), device)
-    from .onnx_session import OnnxSession
-
-    return OnnxSession(graph_path(model, format), device)
+    return GRAPH_FORMATS[format].open(graph_path(model, format), device)

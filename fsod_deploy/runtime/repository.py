@@ -8,13 +8,14 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from google.protobuf import text_format
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..errors import FsodError, check_format_version
+from .graph_formats import GRAPH_FORMATS, GraphFormat, Precision
 from .postprocessing import Decoding
 from .preprocessing import Canvas
 
@@ -27,14 +28,16 @@ PROVENANCE_FILE = "provenance.json"
 # The model that `serve` adds, which answers for several tasks at once. Its parameter holds the server's state.
 ALL_TASKS = "all-tasks"
 STATE_PARAMETER = "state"
-GRAPH_FILES = {"onnx": "model.onnx", "tensorrt": "model.plan"}
-RUNTIMES = {"onnx": "onnxruntime", "tensorrt": "tensorrt"}
 STEP_NAME = re.compile(r"(preprocess|trunk|head|postprocess)-[0-9a-f]{12}")
 
-Format = Literal["onnx", "tensorrt"]
-Precision = Literal["fp32", "fp16", "int8"]
 # A record names folders, so it may name nothing but a step's.
 _StepName = Annotated[str, Field(pattern=f"^{STEP_NAME.pattern}$")]
+
+
+def _known_format(name: str) -> str:
+    if name not in GRAPH_FORMATS:
+        raise ValueError(f"this release reads {', '.join(GRAPH_FORMATS)}")
+    return name
 
 
 class Steps(BaseModel, frozen=True):
@@ -55,13 +58,17 @@ class TaskRecord(BaseModel, frozen=True):
     name: str
     version: int
     model: str
-    format: Format
+    format: Annotated[str, AfterValidator(_known_format)]
     precision: Precision
     max_batch: int
     steps: Steps
     trunk_key: str  # all that decides the trunk's ONNX graph
     canvas: Canvas
     decoding: Decoding
+
+    @property
+    def graph_format(self) -> GraphFormat:
+        return GRAPH_FORMATS[self.format]
 
 
 def parse_record(text: str, where: object) -> TaskRecord:
@@ -73,9 +80,9 @@ def parse_record(text: str, where: object) -> TaskRecord:
         raise FsodError(f"{where} has a damaged task record. Export the task again.\n{error}") from None
 
 
-def graph_path(model: Path, format: str) -> Path:
-    """Where the folder of a trunk or a head has its graph."""
-    return model / "1" / GRAPH_FILES[format]
+def graph_path(model: Path, format: str = "onnx") -> Path:
+    """Where the folder of a trunk or a head has its graph. Every one keeps its ONNX graph."""
+    return model / "1" / GRAPH_FORMATS[format].file
 
 
 def read_config(folder: Path, file: str = CONFIG_FILE) -> ModelConfig:

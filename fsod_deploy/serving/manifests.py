@@ -31,9 +31,9 @@ def render(
     replicas: tuple[int, int],
 ) -> str:
     tasks = require_tasks(repository)
-    plans = any(task.format == "tensorrt" for task in tasks)
+    plans = any(task.graph_format.compiled for task in tasks)
     engines = plans if engines is None else engines
-    bound = [task.name for task in tasks if task.precision == "int8" and task.format == "onnx"]
+    bound = [task.name for task in tasks if task.precision == "int8" and not task.graph_format.compiled]
     for wrong, message in (
         (engines and bound, f"INT8 graphs for ONNX Runtime cannot become plans: {listed(bound)}. Export with fp16."),
         (not _NAME.fullmatch(name), f"--name {name!r} is no service name. Use a-z, digits and -, and start with a-z."),
@@ -44,7 +44,7 @@ def render(
     ):
         if wrong:
             raise FsodError(message)
-    graphs = {graph_path(repository / step, "onnx") for task in tasks for step in (task.steps.trunk, task.steps.head)}
+    graphs = {graph_path(repository / step) for task in tasks for step in (task.steps.trunk, task.steps.head)}
     gibibytes = _BASE_GIB[device] + math.ceil(_PER_GRAPH_BYTE * sum(graph.stat().st_size for graph in graphs) / _GIB)
 
     source = (files("fsod_deploy.model_repository") / f"{platform}.yaml.jinja").read_text(encoding="utf-8")

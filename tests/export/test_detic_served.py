@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import fsod_deploy
-from fsod_deploy.export.backends.tensorrt import build_plan
+from fsod_deploy.export.backends.plan_builder import build_plan
 from tests.models.detic import standins
 from tests.serving.support import free_server
 from tests.support import unavailable

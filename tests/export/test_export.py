@@ -11,7 +11,7 @@ import fsod_deploy
 from fsod_deploy import FsodError, ParityError
 from fsod_deploy.export import graphs as _graphs
 from fsod_deploy.export import pipeline
-from fsod_deploy.export.backends.tensorrt import build_plan
+from fsod_deploy.export.backends.plan_builder import build_plan
 from fsod_deploy.export.matching import LIMITS, agreement
 from fsod_deploy.runtime.detections import Detections
 from fsod_deploy.runtime.repository import read_config

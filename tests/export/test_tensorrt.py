@@ -12,9 +12,8 @@ import pytest
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from fsod_deploy.errors import FsodError
-from fsod_deploy.export.backends import tensorrt as building
-from fsod_deploy.export.backends.tensorrt import build_plan, require_tensorrt
-from fsod_deploy.export.repository import steps, writer
+from fsod_deploy.export.backends import plan_builder as building
+from fsod_deploy.export.backends.plan_builder import build_plan, require_tensorrt
 from fsod_deploy.runtime import plans
 from fsod_deploy.runtime import tensorrt_session as running
 from fsod_deploy.runtime.exported import open_task
@@ -94,8 +93,8 @@ def test_every_cuda_name_exists_in_the_real_bindings():
 
 def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(tmp_path, monkeypatch, rtx):
     target = PlanTarget(tensorrt=rtx.__version__, gpu="Test GPU", capability="9.0")
-    monkeypatch.setattr(writer, "require_tensorrt", lambda _: target)
-    monkeypatch.setattr(steps, "build_plan", partial(build_plan, trt=rtx))
+    monkeypatch.setattr(building, "require_tensorrt", lambda _: target)
+    monkeypatch.setattr(building, "build_plan", partial(build_plan, trt=rtx))
     record = export_toy(tmp_path, format="tensorrt")
 
     for step in (tmp_path / record.steps.trunk, tmp_path / record.steps.head):
@@ -121,10 +120,12 @@ def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(
 def test_plans_are_built_on_the_gpu_that_is_named(tmp_path, monkeypatch):
     cuda, current = HostCuda(), []
     monkeypatch.setattr(plans, "import_cudart", lambda: cuda)
-    monkeypatch.setattr(writer, "require_tensorrt", lambda gpu: PlanTarget(tensorrt="10", gpu=str(gpu), capability="9"))
+    monkeypatch.setattr(
+        building, "require_tensorrt", lambda gpu: PlanTarget(tensorrt="10", gpu=str(gpu), capability="9")
+    )
     monkeypatch.setattr(building, "import_tensorrt", object)
     monkeypatch.setattr(building, "_build", lambda *_: current.append(cuda.current))
-    record = export_toy(tmp_path, format="tensorrt", gpu=1)
+    record = export_toy(tmp_path, format="tensorrt", device="cuda:1")
     assert (current, cuda.current, plans.built_for(tmp_path / record.steps.head).gpu) == ([1, 1], 0, "1")
 
 

@@ -28,7 +28,7 @@ def not_called(path):
 
 
 def test_a_staged_task_runs_before_its_repository_exists(tmp_path):
-    with stage_toy(tmp_path / "new" / "repo") as task, task.open("cpu") as detector:
+    with stage_toy(tmp_path / "new" / "repo") as task, task.open() as detector:
         assert detector.predict(halves()).classes.tolist() == [0, 1]
     assert snapshot(tmp_path) == {}
 

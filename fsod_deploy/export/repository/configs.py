@@ -8,29 +8,19 @@ from importlib.resources import files
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from ...runtime import RECORD_PARAMETER, Canvas, Decoding, Format, TaskRecord
+from ...runtime import RECORD_PARAMETER, Canvas, Decoding, TaskRecord
 from .signatures import Signature, Tensor, unservable
 
 
 def python_config(signature: Signature, max_batch: int, settings: Canvas | Decoding) -> ModelConfig:
-    config = _filled("python", signature, max_batch)
+    config = filled_config("python", signature, max_batch)
     config.parameters["settings"].string_value = json.dumps(dataclasses.asdict(settings))
-    return config
-
-
-def graph_config(signature: Signature, max_batch: int, format: Format) -> ModelConfig:
-    config = _filled(format, signature, max_batch)
-    if format == "tensorrt":  # left alone, Triton would capture only the smallest batch and the largest
-        for batch in range(1, max_batch + 1):
-            graph = config.optimization.cuda.graph_spec.add(batch_size=batch)
-            for name, tensor in signature.inputs.items():
-                graph.input[name].dim.extend(tensor.dims)
     return config
 
 
 def ensemble_config(record: TaskRecord, signatures: Mapping[str, Signature]) -> ModelConfig:
     """Connect the steps, given in order. Each input comes from the latest earlier step with an output of its name."""
-    config = _filled("ensemble", Signature({}, signatures["postprocess"].outputs), record.max_batch)
+    config = filled_config("ensemble", Signature({}, signatures["postprocess"].outputs), record.max_batch)
     config.version_policy.specific.versions.append(record.version)
     config.parameters[RECORD_PARAMETER].string_value = json.dumps(record.model_dump(mode="json"))
 
@@ -53,7 +43,7 @@ def ensemble_config(record: TaskRecord, signatures: Mapping[str, Signature]) -> 
     return config
 
 
-def _filled(template: str, signature: Signature, max_batch: int) -> ModelConfig:
+def filled_config(template: str, signature: Signature, max_batch: int) -> ModelConfig:
     text = (files("fsod_deploy.model_repository") / f"{template}.pbtxt").read_text(encoding="utf-8")
     config = text_format.Parse(text, ModelConfig(max_batch_size=max_batch))
     for side, tensors in ((config.input, signature.inputs), (config.output, signature.outputs)):

@@ -7,10 +7,9 @@ from pathlib import Path, PurePosixPath
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from ...progress import log
-from ...runtime import CONFIG_FILE, PLAN_TARGET_FILE, PlanTarget, format_config, graph_path
-from ..backends.tensorrt import build_plan
-from .configs import graph_config
+from ...runtime import CONFIG_FILE, format_config, graph_path
+from ..backends.interface import TritonBackend
+from .configs import filled_config
 from .signatures import Signature, graph_signature
 
 # All that the Python steps import. They carry these files, so a server needs only numpy and Pillow.
@@ -47,17 +46,14 @@ def write_files(folder: Path, content: dict[str, bytes]) -> None:
 
 
 def write_graph_step(
-    folder: Path, role: str, write: Callable[[Path], None], max_batch: int, target: PlanTarget | None, gpu: int | None
+    folder: Path, role: str, write: Callable[[Path], None], max_batch: int, backend: TritonBackend, device: str | None
 ) -> Signature:
-    """Have `write` make the ONNX graph. With a `target`, also build its plan, which is then what Triton loads."""
-    graph = graph_path(folder, "onnx")
+    """Have `write` make the ONNX graph. The backend may compile it into what Triton loads."""
+    graph = graph_path(folder)
     graph.parent.mkdir(parents=True)
     write(graph)
     signature = graph_signature(graph, role)
-    if target:
-        log.info("Building the %s for %s. This can take minutes.", role, target)
-        build_plan(graph, graph_path(folder, "tensorrt"), max_batch, gpu=gpu)
-        graph.with_name(PLAN_TARGET_FILE).write_text(target.model_dump_json(indent=2), encoding="utf-8")
-    config = graph_config(signature, max_batch, "tensorrt" if target else "onnx")
+    config = filled_config(backend.name, signature, max_batch)
+    backend.compile(folder, config, device)
     (folder / CONFIG_FILE).write_text(format_config(config), encoding="utf-8")
     return signature

@@ -26,7 +26,6 @@ from ...runtime import (
     Canvas,
     Decoding,
     ExportedDetector,
-    Format,
     Precision,
     Steps,
     TaskRecord,
@@ -38,7 +37,8 @@ from ...runtime import (
     read_config,
     read_task,
 )
-from ..backends.tensorrt import require_tensorrt
+from ..backends.interface import TritonBackend
+from ..backends.table import find_backend
 from .configs import ensemble_config, python_config
 from .sharing import PREPROCESS_REVISION, explain_unshared, shared_preprocess
 from .signatures import Signature, config_signature, postprocess_signature, preprocess_signature
@@ -77,14 +77,19 @@ def check_destination(repository: Path, name: str) -> None:
 class StagedTask:
     """A task that is built, and not yet in its repository."""
 
-    def __init__(self, repository: Path, scratch: Path, record: TaskRecord, signatures: dict[str, Signature]) -> None:
+    def __init__(
+        self, repository: Path, scratch: Path, record: TaskRecord, signatures: dict[str, Signature], device: str | None
+    ) -> None:
         self.record = record
         """If another export of this task commits first, `commit` raises the version."""
         self._repository = repository
         self._scratch = scratch
         self._signatures = signatures
+        self._device = device
 
-    def open(self, device: str | None = None) -> ExportedDetector:
+    def open(self) -> ExportedDetector:
+        # With --device cpu, only the run that plans are compared with is on the CPU.
+        device = None if self.record.graph_format.compiled and self._device == "cpu" else self._device
         return ExportedDetector(self.record, self._folder("trunk"), self._folder("head"), device)
 
     def commit(self, provenance: Mapping[str, Any]) -> None:
@@ -120,7 +125,7 @@ class StagedTask:
         own, stored = self._scratch / "trunk", find_step(self._repository, self.record.steps.trunk)
         if self.record.precision != "int8" or not stored or not own.exists():
             return
-        if sha256_of(graph_path(own, "onnx")) != sha256_of(graph_path(stored, "onnx")):
+        if sha256_of(graph_path(own)) != sha256_of(graph_path(stored)):
             raise FsodError(f"Another export has just stored {stored}. Export again, to check this task on that trunk.")
 
     def _place_steps(self, undo: ExitStack) -> None:
@@ -149,7 +154,7 @@ def stage_task(
     *,
     name: str,
     model: str,
-    format: Format,
+    format: str,
     precision: Precision,
     canvas: Canvas,
     decoding: Decoding,
@@ -158,18 +163,19 @@ def stage_task(
     write_trunk: Callable[[Path], None],
     write_head: Callable[[Path], None],
     least_version: int = 1,
-    gpu: int | None = None,
+    device: str | None = None,
     former_trunk_keys: Sequence[str] = (),
 ) -> Iterator[StagedTask]:
     """Build a task without touching `repository`.
 
     `write_trunk` and `write_head` each write an ONNX graph to the path that they are given. `trunk_key` is a
     hash of all that decides the trunk's graph: if the repository has that trunk, `write_trunk` is not called.
-    Plans are built on the GPU of the number `gpu`.
+    Plans are built, and the task is opened, on `device`.
     Earlier releases stored the same trunk under `former_trunk_keys`.
     """
     check_destination(repository, name)
-    target = require_tensorrt(gpu) if format == "tensorrt" else None
+    backend = find_backend(format, TritonBackend)
+    target = backend.target(device)
     built_for = (max_batch, target.model_dump() if target else None)
     with TemporaryDirectory(prefix="fsod-deploy-export-") as temporary:
         scratch = Path(temporary)
@@ -186,15 +192,15 @@ def stage_task(
             log.info("Reusing %s.", trunk)
             signatures["trunk"] = config_signature(read_config(trunk))
         else:
-            signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, target, gpu)
-        signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, target, gpu)
+            signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, backend, device)
+        signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, backend, device)
 
         signatures["postprocess"] = postprocess_signature(signatures["head"], decoding)
         postprocess = python_step_files("postprocess", python_config(signatures["postprocess"], max_batch, decoding))
         write_files(scratch / "postprocess", postprocess)
 
         version = max(least_version, _next_version(repository / name))
-        head_hash = sha256_of(graph_path(scratch / "head", "onnx"))
+        head_hash = sha256_of(graph_path(scratch / "head"))
         steps = Steps(
             preprocess=shared_preprocess(repository, first_step, trunk_name) or step_name("preprocess", preprocess),
             trunk=trunk_name,
@@ -215,7 +221,7 @@ def stage_task(
         )
         ensemble_config(record, signatures)  # raises if the steps do not fit together
         explain_unshared(repository, record, keys)
-        yield StagedTask(repository, scratch, record, signatures)
+        yield StagedTask(repository, scratch, record, signatures, device)
 
 
 def _next_version(task: Path) -> int:

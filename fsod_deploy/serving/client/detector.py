@@ -15,7 +15,6 @@ from ...errors import FsodError, ImageError
 from ...runtime import (
     ALL_TASKS,
     NMS_NOT_CONVERGED,
-    RUNTIMES,
     STEP_STAGES,
     Arrays,
     Detections,
@@ -47,7 +46,7 @@ class TritonDetector(Detector):
             self.device = device_of(self._transport.config(self.record.steps.trunk))
             on_failure.pop_all()
         self.classes = self.record.decoding.classes
-        self.runtime = f"triton/{RUNTIMES[self.record.format]}"
+        self.runtime = f"triton/{self.record.graph_format.runtime}"
         self.precision = self.record.precision
         self.max_batch = self.record.max_batch
 

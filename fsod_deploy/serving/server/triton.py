@@ -216,7 +216,7 @@ def _visible_as(gpu: int) -> str:
 def _check_servable(
     repository: Path, installation: Installation, device: str | None, gpu: int | None, task: TaskRecord
 ) -> None:
-    if task.format != "tensorrt":
+    if not task.graph_format.compiled:
         return
     if installation.embedded or device == "cpu":
         raise FsodError(
