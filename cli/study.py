@@ -5,6 +5,8 @@ from typing import Any
 
 import click
 
+from fsod_deploy.progress import is_main_process
+
 from .shared import PATH, CommaList, device_option, images_option, json_option, print_json
 from .training_options import NEGATIVES, training_options
 
@@ -38,6 +40,8 @@ def command(out: Path, as_json: bool, **options: Any) -> None:
     from fsod_deploy import study
 
     results = study(out=out, **options)
+    if not is_main_process():
+        return
     if as_json:
         print_json(results.to_json())
     else:

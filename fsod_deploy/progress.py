@@ -20,9 +20,13 @@ class _Stderr(logging.Handler):
         click.echo(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), err=True)
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def is_main_process() -> bool:
     """False in all but the first of the processes that torchrun starts. They have nothing of their own to say."""
-    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
+    return not under_torchrun() or os.environ.get("RANK", "0") == "0"
 
 
 def log_to_stderr(level: int = logging.INFO) -> None:

@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor, distributed
 
 from ..errors import FsodError
 from ..models import choose_device
+from ..progress import under_torchrun
 from ..runtime import parse_device
 
 T = TypeVar("T")
@@ -57,13 +59,15 @@ class Comm:
         return [shares[index % self.world_size][index // self.world_size] for index in range(len(items))]
 
 
-def join(device: str | None, devices: int | None) -> tuple[Comm, torch.device]:
+@contextmanager
+def joined(device: str | None, devices: int | None) -> Iterator[tuple[Comm, torch.device]]:
     """This process's place among those that torchrun started, if it did, and its device."""
     place, size = choose_device(device), int(os.environ.get("WORLD_SIZE", 1))
-    if devices == 1 or size == 1 or not distributed.is_torchelastic_launched():
-        return Comm(), place
-    if devices not in (None, size):
+    if under_torchrun() and devices not in (None, 1, size):
         raise FsodError(f"torchrun started {size} processes, and --devices is {devices}. Leave --devices out.")
+    if devices == 1 or size == 1 or not under_torchrun():
+        yield Comm(), place
+        return
     if place.type == "cuda":
         first = parse_device(device).gpu or 0
         place = choose_device(f"cuda:{first + int(os.environ['LOCAL_RANK'])}")
@@ -71,4 +75,9 @@ def join(device: str | None, devices: int | None) -> tuple[Comm, torch.device]:
     if not distributed.is_initialized():
         distributed.init_process_group("nccl" if place.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(distributed.destroy_process_group)
-    return Comm(distributed.get_rank(), size), place
+    try:
+        yield Comm(distributed.get_rank(), size), place
+    except BaseException:
+        if place.type == "cuda":  # NCCL's orderly end waits for the others, who may be waiting for this one
+            atexit.unregister(distributed.destroy_process_group)
+        raise

@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import distributed
 
 from ..data import Dataset, Sample, count_seen, listed
 from ..errors import FsodError
 from ..evaluation import Measured, Training, choose_thresholds, diagnose, read_shots, score, write_report
 from ..models import Network, true_float32
 from ..prefetching import prefetch
-from ..progress import log, track
+from ..progress import log, track, under_torchrun
 from ..runs import REPORT, FeatureCache, Run, TorchDetector, is_run, write_run
 from ..runtime import Decoding, Detections
 from .augmentation import fixed_views, render, with_fitting_crop
 from .checkpoints import Checkpoints
-from .comm import Comm, join
+from .comm import Comm, joined
 from .initialisation import Initialisation, choose_prompts, starting_network
 from .job import Job
 from .launch import launch
@@ -50,12 +49,12 @@ class _Outcome:
 
 
 def finetune(job: Job) -> Run:
-    if job.devices and job.devices > 1 and not distributed.is_torchelastic_launched():
+    if job.devices and job.devices > 1 and job.recipe.steps and not under_torchrun():
         return launch(job, job.devices)
-    comm, device = join(job.device, job.devices)
-    with torch.enable_grad(), true_float32(device):  # whatever the calling program has set
-        outcome = _train(job, comm, device)
-    return comm.on_main(lambda: _write(job, job.out, outcome))
+    with joined(job.device, job.devices) as (comm, device):
+        with torch.enable_grad(), true_float32(device):  # whatever the calling program has set
+            outcome = _train(job, comm, device)
+        return comm.on_main(lambda: _write(job, job.out, outcome))
 
 
 def _train(job: Job, comm: Comm, device: torch.device) -> _Outcome:

@@ -4,6 +4,8 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -28,18 +30,21 @@ def launch(job: Job, devices: int) -> Run:
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--rdzv-backend=c10d"]
         command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, str(request), str(outcome)]
         defaults = {"OMP_NUM_THREADS": str(max(usable_cores() // devices, 1)), "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        with subprocess.Popen(command, env=defaults | dict(os.environ)) as torchrun:
-            try:
-                torchrun.wait()
-            finally:
-                torchrun.terminate()  # which, unlike a kill, it passes on to its processes
-                torchrun.wait()
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=defaults | dict(os.environ)) as torchrun:
+            while torchrun.poll() is None and not outcome.is_file():
+                time.sleep(0.1)
         if not outcome.is_file():
             raise FsodError("A training process ended early; its own message is above. The same command goes on.")
         result: Run | Exception = pickle.loads(outcome.read_bytes())
     if isinstance(result, Exception):
         raise result
     return result
+
+
+def _end_with_launcher() -> None:
+    """The launcher closes stdin at the first outcome, or by dying. The others would wait hours for one that failed."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
 
 
 def _work(request: Path, outcome: Path) -> None:
@@ -57,4 +62,7 @@ def _work(request: Path, outcome: Path) -> None:
 
 
 if __name__ == "__main__":
+    watcher = threading.Thread(target=_end_with_launcher, daemon=True)
+    watcher.start()
     _work(*map(Path, sys.argv[1:]))
+    watcher.join()

@@ -73,7 +73,7 @@ def train(
     if first:
         log.info("Going on from step %d of an interrupted training.", first)
         for name, part in stateful.items():
-            part.load_state_dict(stored[name])
+            part.load_state_dict(stored[name] or part.state_dict())  # a CPU stores no loss scale
 
     loader = _loader(compute, masks, images, range(first, last), comm)
     with applied(network, stored["now"]), repeatable(device):
@@ -84,9 +84,8 @@ def train(
                 raise Diverged(step + 1, good_step, good, recipe.learning_rate)
             if step - good_step >= _GOOD_STATE_EVERY:
                 good_step, good = step, state_of(network)
-            for name, value in (
-                losses | {"lr": recipe.learning_rate * schedule(step, steps, recipe.warmup_steps)}
-            ).items():
+            losses["lr"] = recipe.learning_rate * schedule(step, steps, recipe.warmup_steps)
+            for name, value in losses.items():
                 history.setdefault(name, []).append(float(f"{value:.5g}"))
 
             scaler.unscale_(optimizer)

@@ -1,20 +1,22 @@
 """Shots x seeds x methods, each a run that is scored on one test set. A killed study goes on where it stopped."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ..data import Dataset, Labels, count_seen, draw_split, load_json, merge_splits, shared_images, without_trained
 from ..errors import FsodError, check_format_version
 from ..evaluation import Metrics, Result, check_scorable, compare_classes, evaluate
 from ..files import sha256_of, write_text
-from ..progress import log
+from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
 from .job import plan
 from .recipe import make_recipe, with_current_keys
+
+R = TypeVar("R")
 
 FORMAT_VERSION = 1
 MANIFEST = "study.json"
@@ -47,7 +49,7 @@ class Study:
 
     def run(self, shots: Sequence[int], seeds: int, methods: Sequence[str], best_split: bool) -> list[Result]:
         """`best_split` adds, for the last of `methods`, a run on each class's best shots among the seeds."""
-        self._check(methods, best_split)
+        self._on_main(lambda: self._check(methods, best_split))
         results = [self._result(ZERO_SHOT, 0, 0, self.train, {"steps": 0})]
         for count, seed, method in product(shots, range(seeds), methods):
             labels, settings = METHODS[method]
@@ -112,30 +114,34 @@ class Study:
         from .finetuning import finetune
 
         folder = self._folder(method, shots, seed)
-        log.info("%s: %s", folder.name, "done before" if is_run(folder) else "training")
-        if not is_run(folder):
-            finetune(
-                plan(
-                    split,
-                    self.validation,
-                    folder,
-                    self._settings({**settings, "seed": seed}),
-                    self.device,
-                    False,
-                    self.devices,
-                )
-            )
+        done = self._on_main(lambda: is_run(folder))
+        log.info("%s: %s", folder.name, "done before" if done else "training")
+        if not done:
+            settings = self._settings({**settings, "seed": seed})
+            finetune(plan(split, self.validation, folder, settings, self.device, False, self.devices))
         return Result(method, shots, seed, self._scored(folder, self.test, "test"))
 
     def _scored(self, folder: Path, dataset: Dataset, role: str) -> Metrics:
         from ..runs import open_run
 
-        path = folder / f"{role}.json"
-        if not path.is_file():
-            with open_run(folder, self.device, cached=True) as detector:
-                metrics = evaluate(detector, dataset, novel=self.novel if role == "test" else ())
-            write_text(path, json.dumps({"format_version": FORMAT_VERSION, "metrics": metrics.to_json()}))
-        return Metrics(**_read(path)["metrics"])
+        def read_or_score() -> Metrics:
+            path = folder / f"{role}.json"
+            if not path.is_file():
+                with open_run(folder, self.device, cached=True) as detector:
+                    metrics = evaluate(detector, dataset, novel=self.novel if role == "test" else ())
+                write_text(path, json.dumps({"format_version": FORMAT_VERSION, "metrics": metrics.to_json()}))
+            return Metrics(**_read(path)["metrics"])
+
+        return self._on_main(read_or_score)
+
+    def _on_main(self, work: Callable[[], R]) -> R:
+        """Under torchrun all the processes train, and the first alone looks after the study's folder."""
+        if not under_torchrun():
+            return work()
+        from .comm import joined
+
+        with joined(self.device, self.devices) as (comm, _):
+            return comm.on_main(work)
 
     def _best_split(self, method: str, shots: int, seeds: int, validation: Dataset) -> Dataset:
         splits = [draw_split(self.train, shots, seed, METHODS[method][0]) for seed in range(seeds)]
