@@ -1,6 +1,5 @@
 """fsod-deploy rebuild"""
 
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,10 +18,8 @@ from .shared import PATH, TableChoice, device_option, images_option
 @click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: generated images]")
 @images_option
 @device_option
-def command(repository: Path, **options: Any) -> None:
+def command(**options: Any) -> None:
     """Build every task's TensorRT plans for this machine, and check them against the stored ONNX graphs."""
     from fsod_deploy import rebuild
 
-    for built in rebuild(repository, **options):
-        matched = f"{built['parity']['matched']} of {built['parity']['compared']} detections match"
-        click.echo(f"Wrote {built['path']}, version {built['version']}. Parity holds: {matched}.")
+    rebuild(on_message=click.echo, **options)

@@ -1,15 +1,11 @@
 """fsod-deploy remove"""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from .connection_options import connection_options
 from .live import server_option, task_argument
-
-if TYPE_CHECKING:
-    from fsod_deploy import Connection
 
 
 @click.command("remove")
@@ -17,10 +13,8 @@ if TYPE_CHECKING:
 @server_option
 @connection_options
 @click.confirmation_option("--yes", "-y", prompt="Delete this task and all its versions?", help="Do not ask.")
-def command(task: Path, servers: tuple[str, ...], connection: "Connection") -> None:
+def command(**options: Any) -> None:
     """Delete a task with all its versions. A trunk goes with its last task."""
     from fsod_deploy import remove
 
-    click.echo(f"Removed {', and '.join(remove(task, servers=servers, connection=connection))}.")
-    for url in servers:
-        click.echo(f"{url} no longer serves it.")
+    remove(on_message=click.echo, **options)

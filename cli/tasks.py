@@ -1,25 +1,22 @@
 """fsod-deploy tasks"""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from .connection_options import connection_options
 from .shared import PLACE, json_option, print_json, print_table
 
-if TYPE_CHECKING:
-    from fsod_deploy import Connection
-
 
 @click.command("tasks")
 @click.argument("place", metavar="REPO|URL", type=PLACE)
 @connection_options
 @json_option
-def command(place: str, connection: "Connection", as_json: bool) -> None:
+def command(as_json: bool, **options: Any) -> None:
     """List a repository's tasks and their versions, or what a server runs."""
     from fsod_deploy import tasks
 
-    rows = tasks(place, connection=connection)
+    rows = tasks(**options)
     if as_json:
         print_json(rows)
         return

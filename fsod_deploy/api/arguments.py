@@ -71,6 +71,10 @@ def as_int(number: object, name: str, least: int | None = 1, most: int | None = 
     return int(number)
 
 
+def optional_int(number: object, name: str) -> int | None:
+    return None if number is None else as_int(number, name)
+
+
 def as_counts(numbers: object, name: str) -> tuple[int, ...]:
     return tuple(dict.fromkeys(as_int(number, name) for number in several(numbers) or [numbers]))
 

@@ -10,7 +10,7 @@ from ..progress import log
 from ..runtime import Detector
 from ..serving import Benchmark, Connection, machine, measure, read_images
 from ..serving import plot as draw_plot
-from .arguments import StrPath, as_counts, as_int, as_text, optional_path, several
+from .arguments import StrPath, as_counts, as_text, optional_int, optional_path, several
 from .targets import Target, check_target, names_a_run, open_target, target_text
 
 _PLOTS = (".png", ".svg", ".pdf")
@@ -42,7 +42,7 @@ def benchmark(
         connection: The settings for a server. A request that fails is counted, and never sent again.
     """
     batches, concurrencies = as_counts(batch, "batch"), as_counts(concurrency, "concurrency")
-    requests, file = None if requests is None else as_int(requests, "requests"), optional_path(plot, "plot")
+    requests, file = optional_int(requests, "requests"), optional_path(plot, "plot")
     if file and (file.suffix.lower() not in _PLOTS or file.is_dir()):
         raise UsageError(f"For --plot, give a file name that ends in one of {', '.join(_PLOTS)}.")
     named = {

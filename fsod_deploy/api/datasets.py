@@ -24,6 +24,7 @@ from .arguments import (
     as_int,
     as_label_mapping,
     as_names,
+    optional_int,
     optional_path,
     wrong_type,
 )
@@ -87,7 +88,7 @@ def split(
         raise UsageError("Give --shots K, --classes NAME,... or both.")
     if shots is None and labels != "federated":
         raise UsageError(f"--labels {labels} needs --shots K.")
-    shots = None if shots is None else as_int(shots, "shots")
+    shots = optional_int(shots, "shots")
     given, file, label_mapping = as_data(data), optional_path(out, "out"), as_label_mapping(label_options)
     dataset = label_mapping.checked(read_dataset(given, optional_path(images, "images"), role="train", shots=shots))
     if file:

@@ -1,6 +1,6 @@
 """The tasks of a repository: listing, switching, removing and rebuilding their versions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from ..serving import (
     require_live,
     served_tasks,
 )
-from .arguments import Data, Names, StrPath, as_data, as_int, as_names, as_path, as_text, optional_path
+from .arguments import Data, Names, StrPath, as_data, as_names, as_path, as_text, optional_int, optional_path
+
+_Say = Callable[[str], object]
 
 
 def tasks(place: StrPath, *, connection: Connection | None = None) -> list[dict[str, Any]]:
@@ -46,7 +48,12 @@ def tasks(place: StrPath, *, connection: Connection | None = None) -> list[dict[
 
 
 def load_version(
-    task: StrPath, version: int | None = None, *, servers: Names = (), connection: Connection | None = None
+    task: StrPath,
+    version: int | None = None,
+    *,
+    servers: Names = (),
+    connection: Connection | None = None,
+    on_message: _Say = log.info,
 ) -> int:
     """Make a version of a task the current one, and return its number.
 
@@ -55,30 +62,31 @@ def load_version(
         version: By default, the newest.
         servers: The addresses of live servers of its repository. The call returns when they have followed.
         connection: The settings for a server.
+        on_message: Called with a sentence as each step is done. By default it is logged.
     """
-    return _switch(
-        as_path(task, "task"), None if version is None else as_int(version, "version"), False, servers, connection
-    )
+    return _switch(as_path(task, "task"), optional_int(version, "version"), False, servers, connection, on_message)
 
 
-def rollback(task: StrPath, *, servers: Names = (), connection: Connection | None = None) -> int:
+def rollback(
+    task: StrPath, *, servers: Names = (), connection: Connection | None = None, on_message: _Say = log.info
+) -> int:
     """Go back to the version before the current one, and return its number. The later ones are kept.
 
     Args:
         task: REPO/TASK.
-        servers: The addresses of live servers of its repository. The call returns when they have followed.
-        connection: The settings for a server.
+        servers, connection, on_message: As for `load_version`.
     """
-    return _switch(as_path(task, "task"), None, True, servers, connection)
+    return _switch(as_path(task, "task"), None, True, servers, connection, on_message)
 
 
-def remove(task: StrPath, *, servers: Names = (), connection: Connection | None = None) -> list[str]:
+def remove(
+    task: StrPath, *, servers: Names = (), connection: Connection | None = None, on_message: _Say = log.info
+) -> list[str]:
     """Delete a task with all its versions. Returns its name, and those of the trunks that no other task needed.
 
     Args:
         task: REPO/TASK.
-        servers: The addresses of live servers of its repository. The call returns when they have followed.
-        connection: The settings for a server.
+        servers, connection, on_message: As for `load_version`.
     """
     from ..export import remove as remove_task
 
@@ -86,9 +94,10 @@ def remove(task: StrPath, *, servers: Names = (), connection: Connection | None 
     name = find_task(folder)[1].name
     with _live(servers, connection) as transports:
         trunks = [step for step in remove_task(folder) if step.startswith("trunk-")]
+        on_message(f"Removed {', and '.join([name, *trunks])}.")
         for url, transport in transports.items():
-            log.info("%s is deleted. Waiting for %s.", name, url)
             await_removal(transport, url, name)
+            on_message(f"{url} no longer serves it.")
     return [name, *trunks]
 
 
@@ -100,6 +109,7 @@ def rebuild(
     check: Data | None = None,
     images: StrPath | None = None,
     device: str | None = None,
+    on_message: _Say = log.info,
 ) -> list[dict[str, Any]]:
     """Build every task for this machine from its stored ONNX graphs, and check it against them.
 
@@ -112,6 +122,7 @@ def rebuild(
         check: The labels to compare on, as a path or a `Dataset`. By default, generated images are used.
         images: The images' folder, if they are not beside the labels.
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
+        on_message: As for `load_version`.
     """
     from ..export import rebuild as rebuild_tasks
 
@@ -119,19 +130,24 @@ def rebuild(
     dataset = read_dataset(as_data(check, "check"), optional_path(images, "images"), role="test") if check else None
     rows = []
     for task in rebuild_tasks(folder, optional_path(out, "out") or folder, format, dataset, device):
-        log.info("Built %s.", task.path)
-        rows.append({"path": task.path, "version": task.figures["version"], "parity": task.figures["parity"]})
+        version, parity = task.figures["version"], task.figures["parity"]
+        matched = f"{parity['matched']} of {parity['compared']} detections match"
+        on_message(f"Wrote {task.path}, version {version}. Parity holds: {matched}.")
+        rows.append({"path": task.path, "version": version, "parity": parity})
     return rows
 
 
-def _switch(task: Path, version: int | None, back: bool, servers: Names, connection: Connection | None) -> int:
+def _switch(
+    task: Path, version: int | None, back: bool, servers: Names, connection: Connection | None, say: _Say
+) -> int:
     from ..export import activate
 
     with _live(servers, connection) as transports:
         record = activate(task, version, back=back)
+        say(f"{record.name} is at version {record.version}.")
         for url, transport in transports.items():
-            log.info("%s is at version %d. Waiting for %s.", record.name, record.version, url)
             await_version(transport, url, find_task(task)[0] / record.name, record)
+            say(f"{url} serves it.")
     return record.version
 
 

@@ -1,11 +1,14 @@
 import json
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsod_deploy import FsodError, ParityError
+from fsod_deploy.api import versions
 from fsod_deploy.export import rebuilding
 from fsod_deploy.export.repository.versions import activate, remove
 from fsod_deploy.runtime import plans
@@ -152,3 +155,16 @@ def test_a_task_is_not_stored_on_another_trunk_than_it_was_checked_on(tmp_path):
         export_toy(tmp_path, "a", precision="int8")
         with pytest.raises(FsodError, match="Another export"):
             second.commit({})
+
+
+@pytest.mark.parametrize(
+    ("words", "printed"), [(["rollback"], "toy is at version 1.\n"), (["remove", "--yes"], "Removed toy")]
+)
+def test_a_change_is_printed_even_if_a_server_does_not_follow(words, printed, tmp_path, monkeypatch):
+    for _ in range(2):
+        export_toy(tmp_path)
+    monkeypatch.setattr(versions, "_live", lambda urls, connection: nullcontext(dict.fromkeys(urls)))
+    for name in ("await_version", "await_removal"):
+        monkeypatch.setattr(versions, name, Mock(side_effect=FsodError("It did not follow.")))
+    result = run_cli(*words, tmp_path / "toy", "--server", "mock")
+    assert (result.exit_code, result.stdout[: len(printed)]) == (1, printed)
