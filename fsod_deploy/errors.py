@@ -34,8 +34,9 @@ class BusyError(FsodError):
     """A server's queue is full. The request was not run, and may be sent again later."""
 
 
-def check_format_version(found: object, newest: int, where: object) -> None:
-    """Refuse a stored file that this release cannot read."""
+def check_format_version(document: object, newest: int, where: object) -> None:
+    """Refuse a stored JSON document that this release cannot read."""
+    found = document.get("format_version") if isinstance(document, dict) else None
     if type(found) is not int or found < 1:
         raise FsodError(f"{where} has no valid format version (found {found!r}). Write it again.")
     if found > newest:

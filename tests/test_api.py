@@ -71,7 +71,8 @@ print("torch" in sys.modules)"""
 def test_every_argument_is_documented(name):
     function = getattr(fd, name, fd.Dataset.from_records)
     arguments = list(inspect.signature(function).parameters)
-    assert re.findall(r"^    \**(\w+): ", inspect.getdoc(function), re.MULTILINE) == arguments
+    entries = re.findall(r"^    ((?:\w+, )*\**\w+): ", inspect.getdoc(function), re.MULTILINE)
+    assert re.findall(r"\w+", " ".join(entries)) == arguments
     written = re.search(rf"`{name}\((.*?)\)`", (ROOT / "docs" / "python.md").read_text("utf-8"))
     assert re.findall(r"\w+", written[1]) == arguments
 

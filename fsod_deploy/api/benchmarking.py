@@ -37,8 +37,7 @@ def benchmark(
         concurrency: The requests at once.
         requests: The requests per run. By default, ten seconds' worth.
         plot: Draw latency against throughput into this .png, .svg or .pdf file.
-        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        precision: For a run: "fp32", the default, or "fp16" on a GPU.
+        device, precision: As for `load`.
         connection: The settings for a server. A request that fails is counted, and never sent again.
     """
     batches, concurrencies = as_counts(batch, "batch"), as_counts(concurrency, "concurrency")

@@ -53,9 +53,7 @@ def inspect(data: Data, *, images: StrPath | None = None, **label_options: Unpac
     """Count the images and boxes of all of a dataset's sets, and list every problem without raising it.
 
     Args:
-        data: An annotation file, a dataset's folder or a `Dataset`.
-        images: The images' folder, if they are not beside the labels.
-        **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`.
+        data, images, **label_options: As for `load_dataset`.
     """
     return inspect_dataset(as_data(data), optional_path(images, "images"), as_label_mapping(label_options))
 
@@ -81,8 +79,7 @@ def split(
             are absent; or "exhaustive", all its boxes.
         classes: Keep only these.
         out: Also write the split to this COCO JSON file.
-        images: The images' folder, if they are not beside the labels.
-        **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`.
+        images, **label_options: As for `load_dataset`.
     """
     if shots is None and classes is None:
         raise UsageError("Give --shots K, --classes NAME,... or both.")

@@ -23,9 +23,7 @@ def serve(
     Args:
         repository: The folder that `export` wrote to.
         host: The address to listen on. "0.0.0.0" lets other machines in.
-        http_port: 0 picks a free port.
-        grpc_port: Likewise.
-        metrics_port: Likewise.
+        http_port, grpc_port, metrics_port: 0 picks a free port.
         device: "cpu", "cuda" or "cuda:N". By default a GPU, if there is one.
         live: Whether to follow exports, rollbacks and removals in the repository.
         max_queue: How many requests may wait. Further ones are refused as busy.

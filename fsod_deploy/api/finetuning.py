@@ -72,11 +72,7 @@ def study(
             "tfa-cosine".
         best_split: Whether to also give the last method each class's best shots, chosen on `val`.
         novel: Classes to report apart from the rest.
-        images: The images' folder, if they are not beside the labels.
-        config: A recipe file, or the name of one of the project's.
-        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        devices: How many processes train together, each on its own GPU. By default 1, or torchrun's number.
-        **settings: Recipe keys, as for `finetune`.
+        images, config, device, devices, **settings: As for `finetune`.
     """
     from ..evaluation import StudyResults
     from ..training import METHODS, Study, make_recipe

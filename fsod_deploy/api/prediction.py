@@ -46,10 +46,7 @@ def predict(
         draw: Write the images into this folder, with their boxes.
         results: Write the detections to this COCO results file.
         ids: Labels whose image and category ids that file gets, as a path or a `Dataset`.
-        classes: What `hf:NAME` looks for.
-        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        precision: For a run: "fp32", the default, or "fp16" on a GPU.
-        connection: The settings for a server.
+        classes, device, precision, connection: As for `load`.
         on_result: Called with each image's prediction as soon as it is there.
         on_error: Called with the error of an image that cannot be answered, which is then passed over. Without it,
             the error is raised.

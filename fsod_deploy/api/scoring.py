@@ -51,9 +51,7 @@ def evaluate(
         diagnose: For a run: whether to also measure its proposal recall, and how it names the labelled boxes.
         report: Also write this HTML page, which shows where the detector fails.
         images: The images' folder, if they are not beside the labels.
-        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        precision: For a run: "fp32", the default, or "fp16" on a GPU.
-        connection: The settings for a server.
+        device, precision, connection: As for `load`.
         **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`.
     """
     is_open = isinstance(target, Detector)

@@ -45,8 +45,7 @@ def load_tasks(
     Args:
         target: A repository, or a server such as `grpc://HOST:PORT`.
         tasks: Their names. By default, all.
-        device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        connection: The settings for a server.
+        device, connection: As for `load`.
     """
     text = as_text(target, "target", "a repository or a server's address")
     names = None if tasks is None else as_names(tasks, "tasks")

@@ -46,15 +46,6 @@ class Outcomes:
     def evaluated(self) -> list[tuple[float, bool]]:
         return [(match.score, match.hit) for match in self.matches if match.evaluated]
 
-    def hits(self, threshold: float) -> list[Match]:
-        return [match for match in self.matches if match.hit and match.score >= threshold]
-
-    def false_alarms(self, threshold: float) -> list[Match]:
-        return [match for match in self.matches if match.evaluated and not match.hit and match.score >= threshold]
-
-    def misses(self, threshold: float) -> list[GroundTruth]:
-        return [truth for truth in self.truths if truth.found_at is None or truth.found_at < threshold]
-
 
 def outcomes_of(dataset: Dataset, detections: Sequence[Detections], floor: float = 0) -> list[Outcomes]:
     """Per class. Detections that score under `floor` are passed over."""

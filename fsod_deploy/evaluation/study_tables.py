@@ -65,11 +65,6 @@ def summarise(results: Sequence[Result], baseline: str) -> list[Row]:
     return rows
 
 
-def markdown(rows: Sequence[Row], baseline: str) -> str:
-    header, *lines = _table(rows, baseline)
-    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
-
-
 def _table(rows: Sequence[Row], baseline: str) -> list[list[str]]:
     header = ["Shots", "Method", "Seeds", "AP", f"Over {baseline}", "AP50", *(f"AP {name}" for name in rows[0].cohorts)]
     lines = [header]
@@ -97,7 +92,8 @@ class StudyResults:
         }
 
     def to_markdown(self) -> str:
-        return markdown(self.summary, self.baseline)
+        header, *lines = _table(self.summary, self.baseline)
+        return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *lines))
 
     def write(self, folder: Path) -> None:
         write_text(folder / "results.md", self.to_markdown())

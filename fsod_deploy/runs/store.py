@@ -154,7 +154,7 @@ def read_manifest(path: Path) -> Manifest:
         raise FsodError(f"{path} {problem}. Give a folder that `fsod-deploy finetune --out` wrote.")
     try:
         fields = json.loads((path / MANIFEST).read_bytes())
-        check_format_version(fields.get("format_version") if isinstance(fields, dict) else None, FORMAT_VERSION, path)
+        check_format_version(fields, FORMAT_VERSION, path)
         manifest = Manifest.model_validate(fields)
         if (model := manifest.network.model) not in model_names():
             raise FsodError(f"{path} uses the model {model!r}, which is unknown. Upgrade fsod-deploy.")

@@ -74,7 +74,7 @@ class TaskRecord(BaseModel, frozen=True):
 def parse_record(text: str, where: object) -> TaskRecord:
     try:
         fields = json.loads(text)
-        check_format_version(fields.get("format_version") if isinstance(fields, dict) else None, FORMAT_VERSION, where)
+        check_format_version(fields, FORMAT_VERSION, where)
         return TaskRecord.model_validate(fields)
     except (json.JSONDecodeError, ValidationError) as error:
         raise FsodError(f"{where} has a damaged task record. Export the task again.\n{error}") from None

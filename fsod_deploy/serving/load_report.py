@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,15 @@ class Benchmark:
 
     def breaches(self, max_p99: float) -> list[str]:
         """A sentence for each run with a failed request, or with a p99 above `max_p99` milliseconds."""
-        return breaches(self.targets, max_p99)
+        found = []
+        for report in self.targets:
+            for run in report.runs:
+                where = f"{report.target} at batch {run.batch} and concurrency {run.concurrency}"
+                if run.p99_ms > max_p99:
+                    found.append(f"{where} has a p99 of {run.p99_ms:.1f} ms, above --max-p99 {max_p99:g}.")
+                if run.failed:  # such a request has no latency, so it cannot be within any limit
+                    found.append(f"{where} failed {run.failed} of {run.requests} requests.")
+        return found
 
     def __repr__(self) -> str:
         first, more = self.runs[0], len(self.targets) * len(self.runs) - 1
@@ -70,20 +79,8 @@ class Benchmark:
 
     def _repr_html_(self) -> str:
         header = "Target", "Batch", "Concurrency", "p50 ms", "p95 ms", "p99 ms", "Images/s", "Failed"
-        rows = (
-            (
-                report.target,
-                run.batch,
-                run.concurrency,
-                run.p50_ms,
-                run.p95_ms,
-                run.p99_ms,
-                run.images_per_s,
-                run.failed,
-            )
-            for report in self.targets
-            for run in report.runs
-        )
+        figures = attrgetter("batch", "concurrency", "p50_ms", "p95_ms", "p99_ms", "images_per_s", "failed")
+        rows = ((report.target, *figures(run)) for report in self.targets for run in report.runs)
         return html_table(f"From {self.machine['cores']} cores of {self.machine['processor']}", header, rows)
 
 
@@ -101,19 +98,6 @@ def machine() -> dict[str, Any]:
         "system": platform.platform(),
         "versions": versions,
     }
-
-
-def breaches(reports: Sequence[Report], max_p99_ms: float) -> list[str]:
-    """Why the gate fails, if it does. A failed request has no latency, so it cannot be within any limit."""
-    found = []
-    for report in reports:
-        for run in report.runs:
-            where = f"{report.target} at batch {run.batch} and concurrency {run.concurrency}"
-            if run.p99_ms > max_p99_ms:
-                found.append(f"{where} has a p99 of {run.p99_ms:.1f} ms, above --max-p99 {max_p99_ms:g}.")
-            if run.failed:
-                found.append(f"{where} failed {run.failed} of {run.requests} requests.")
-    return found
 
 
 def plot(reports: Sequence[Report], path: Path) -> None:

@@ -160,5 +160,5 @@ def _content(name: str | None) -> str | None:
 
 def _read(path: Path) -> dict[str, Any]:
     stored = load_json(path)
-    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, FORMAT_VERSION, path)
+    check_format_version(stored, FORMAT_VERSION, path)
     return stored

@@ -49,10 +49,3 @@ def test_a_new_format_is_named_in_messages(toy):
         read_dataset(toy / "images")
     with pytest.raises(FsodError, match=r"several formats: coco \(labels\.json\) and toy \(test\.toy\)"):
         read_dataset(save(toy).parent)
-
-
-@pytest.mark.parametrize("format", [format for format in FORMATS if format.write], ids=lambda format: format.name)
-def test_what_a_format_writes_is_read_back(format, tmp_path):
-    dataset, path = read_dataset(save(tmp_path)), tmp_path / "out" / f"written{format.suffixes[0]}"
-    format.write(dataset, path)
-    assert read_dataset(path).fingerprint() == dataset.fingerprint()

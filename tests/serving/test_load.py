@@ -13,7 +13,7 @@ from fsod_deploy.runtime.detector import Detector
 from fsod_deploy.runtime.stages import StageTiming, between, mean_seconds
 from fsod_deploy.serving import load_generator
 from fsod_deploy.serving.load_generator import read_images
-from fsod_deploy.serving.load_report import breaches, plot
+from fsod_deploy.serving.load_report import Benchmark, plot
 from tests.export.toy import MAX_BATCH, encode, halves
 from tests.support import run_cli
 
@@ -58,11 +58,11 @@ def test_the_figures_leave_out_warm_up_and_failures(monkeypatch):
     assert (run.p50_ms, run.p95_ms, run.p99_ms) == pytest.approx((2000, 2900, 2980))
     assert run.images_per_s == pytest.approx(3 * 2 / 10)
     assert (run.mean_ms, run.stages_ms) == (2000, {})
-    assert [text.split(" 1 ", 1)[1] for text in breaches([report], 2979)] == [
+    assert [text.split(" 1 ", 1)[1] for text in Benchmark((report,), True, {}).breaches(2979)] == [
         "has a p99 of 2980.0 ms, above --max-p99 2979.",
         "failed 1 of 4 requests.",
     ]
-    assert len(breaches([report], 2981)) == 1
+    assert len(Benchmark((report,), True, {}).breaches(2981)) == 1
 
 
 def test_targets_take_turns_so_that_a_slowing_machine_treats_them_alike(monkeypatch):

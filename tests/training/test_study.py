@@ -7,7 +7,7 @@ from PIL import Image
 
 from fsod_deploy.data.synthetic.workbench import draw_workbench
 from fsod_deploy.evaluation.metrics import Metrics
-from fsod_deploy.evaluation.study_tables import Result, markdown, summarise
+from fsod_deploy.evaluation.study_tables import Result, StudyResults
 from tests.support import run_cli
 
 
@@ -62,7 +62,7 @@ def test_differences_are_paired_by_seed():
         Result(method, 5, seed, Metrics(ap, 2 * ap, 0, {}, {}, {"few": ap / 2}, {}, "coco", False, 1))
         for (method, seed), ap in aps.items()
     ]
-    last = markdown(summarise(results, "naive"), "naive").splitlines()[-1]
+    last = StudyResults(results, "naive").to_markdown().splitlines()[-1]
     assert last == "| 5 | pseudo | 2 | 17.00 ± 8.49 | +2.00 ± 1.41 | 34.00 | 8.50 |"
 
 

@@ -32,7 +32,7 @@ from ..records import (
     clean_name,
     rotated_about_centre,
 )
-from .coco_writer import FORMAT_VERSION, MARKER, write_coco
+from .coco_writer import FORMAT_VERSION, MARKER
 from .interface import Claim, File, Format
 
 CONVENTION = "[x, y, width, height] in pixels"
@@ -171,7 +171,7 @@ def _marker(document: dict[str, Any], file: Path) -> _Marker | None:
     if not _is_split(document):
         return None
     marker = document["info"][MARKER]
-    check_format_version(marker.get("format_version") if isinstance(marker, dict) else None, FORMAT_VERSION, file)
+    check_format_version(marker, FORMAT_VERSION, file)
     try:
         return _Marker.model_validate(marker)
     except ValidationError as error:
@@ -246,4 +246,4 @@ def _corners(bbox: Any) -> Box:
     return x, y, x + width, y + height
 
 
-FORMAT = Format("coco", "COCO, LVIS", (".json",), '"images" list', _recognise, read, write=write_coco)
+FORMAT = Format("coco", "COCO, LVIS", (".json",), '"images" list', _recognise, read)

@@ -1,18 +1,18 @@
 """What a format's module gives: a `Format`, which finds a dataset's subsets and reads each as raw records."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..dataset import Dataset
+from ...errors import FsodError
 from ..files.documents import load_json
 from ..files.roles import Role
-from ..files.tree import Tree, read_tree
+from ..files.tree import Tree, note_unlabelled, read_tree
 from ..problems import Problems
-from ..records import Records
+from ..records import ClassNames, ImageRecord, Records
 
 
 class Claim(IntEnum):
@@ -81,8 +81,30 @@ class Format:
     claim_folder: Callable[[Found], Claim] | None = None
     # Where DATA itself tells, and no folder need be searched.
     locate: Callable[[Path], list[Subset]] = lambda path: []
-    write: Callable[[Dataset, Path], None] | None = None
 
 
 def sure_if(condition: object) -> Claim:
     return Claim.SURE if condition else Claim.NONE
+
+
+def read_file_per_image(
+    read: Callable[[Path, str, Tree, ClassNames, Problems], ImageRecord],
+    tree: Tree,
+    files: Sequence[Path],
+    siblings: Sequence[Path] | None,
+    images: Path | None,
+    problems: Problems,
+) -> tuple[ClassNames, list[ImageRecord]]:
+    """`siblings` are the files of all subsets, if the images without one are worth a warning."""
+    image_tree = read_tree(images) if images else tree
+    classes, entries = ClassNames(), []
+    for file in files:
+        try:
+            entries.append(read(file, tree.name_of(file), image_tree, classes, problems))
+        except FsodError as error:
+            problems.failure("broken file", error)
+    if siblings and len(files) > 1:
+        stems = {file.stem for file in siblings}
+        others = image_tree.images_beside(entry.path for entry in entries)
+        note_unlabelled([image for image in others if image.stem not in stems], problems)
+    return classes, entries

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ...errors import FsodError
 from ...files import cache_root, staged
 from ..files.documents import first_fault, load_json
-from ..files.tree import Tree, note_unlabelled, read_tree
+from ..files.tree import Tree
 from ..images import SUFFIXES, Size
 from ..problems import Problems
 from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
-from .interface import Claim, File, Format, Found, Subset, sure_if
+from .interface import Claim, File, Format, Found, Subset, read_file_per_image, sure_if
 
 _CONVENTION = "points in pixels"
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -52,17 +52,7 @@ def _subsets(found: Found) -> list[Subset]:
 
 
 def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
-    image_tree = read_tree(images) if images else tree
-    classes, entries = ClassNames(), []
-    for file in files:
-        try:
-            entries.append(_entry(file, tree.name_of(file), image_tree, classes, problems))
-        except FsodError as error:
-            problems.failure("broken file", error)
-    if len(files) > 1:
-        stems = {file.stem for file in tree.with_suffix(".json")}
-        others = image_tree.images_beside(entry.path for entry in entries)
-        note_unlabelled([image for image in others if image.stem not in stems], problems)
+    classes, entries = read_file_per_image(_entry, tree, files, tree.with_suffix(".json"), images, problems)
     return classes.content("labelme", entries, _CONVENTION, problems.source)
 
 

@@ -7,14 +7,13 @@ from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from ...errors import FsodError
 from ..files.documents import load_lines, load_xml
 from ..files.roles import names_a_role, role_of
-from ..files.tree import Tree, note_unlabelled, read_tree
+from ..files.tree import Tree
 from ..images import Size
 from ..problems import Problems, listed
 from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box, rotated_about_centre
-from .interface import Claim, File, Format, Found, Subset, sure_if
+from .interface import Claim, File, Format, Found, Subset, read_file_per_image, sure_if
 
 _CONVENTION = "xmin, ymin, xmax and ymax in pixels"
 
@@ -63,18 +62,7 @@ def _read_listed(
 def _read(
     tree: Tree, files: Sequence[Path], siblings: Sequence[Path] | None, images: Path | None, problems: Problems
 ) -> Records:
-    """`siblings` are the files of all subsets, if the images without one are worth a warning."""
-    image_tree = read_tree(images) if images else tree
-    classes, entries = ClassNames(), []
-    for file in files:
-        try:
-            entries.append(_entry(file, tree.name_of(file), image_tree, classes, problems))
-        except FsodError as error:
-            problems.failure("broken file", error)
-    if siblings and len(files) > 1:
-        stems = {file.stem for file in siblings}
-        others = image_tree.images_beside(entry.path for entry in entries)
-        note_unlabelled([image for image in others if image.stem not in stems], problems)
+    classes, entries = read_file_per_image(_entry, tree, files, siblings, images, problems)
     return classes.content("voc", entries, _CONVENTION, problems.source)
 
 

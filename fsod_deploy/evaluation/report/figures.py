@@ -23,15 +23,15 @@ class ClassFigures:
 
     @cached_property
     def hits(self) -> list[Match]:
-        return self.outcomes.hits(self.threshold)
+        return [match for match in self.outcomes.matches if match.hit and match.score >= self.threshold]
 
     @cached_property
     def false_alarms(self) -> list[Match]:
-        return self.outcomes.false_alarms(self.threshold)
+        return [one for one in self.outcomes.matches if one.evaluated and not one.hit and one.score >= self.threshold]
 
     @cached_property
     def misses(self) -> list[GroundTruth]:
-        return self.outcomes.misses(self.threshold)
+        return [truth for truth in self.outcomes.truths if truth.found_at is None or truth.found_at < self.threshold]
 
     @property
     def precision(self) -> float | None:

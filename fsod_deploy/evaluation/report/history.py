@@ -23,7 +23,7 @@ def read_history(run: Path) -> Training:
 
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:
     stored = load_json(path)
-    check_format_version(stored.get("format_version") if isinstance(stored, dict) else None, FORMAT_VERSION, path)
+    check_format_version(stored, FORMAT_VERSION, path)
     if missing := sorted(keys - stored.keys()):
         raise FsodError(f'{path} has no "{missing[0]}". Restore the file, or leave out --report.')
     return stored
