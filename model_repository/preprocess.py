@@ -24,7 +24,7 @@ from fsod_deploy.runtime import (
     Admission,
     Canvas,
     Counters,
-    Prepared,
+    Preprocessed,
     parameter,
     parameters_of,
     preprocess,
@@ -76,7 +76,7 @@ class TritonPythonModel:
                 slot = json.loads(Path(self._slots, f"{name.removeprefix(SLOTTED)}.json").read_bytes())
                 self._refused.add(1, {"task": slot["task"]})
 
-    def _prepare(self, images: list[bytes]) -> list[Prepared]:
+    def _prepare(self, images: list[bytes]) -> list[Preprocessed]:
         prepared = []
         for position, image in enumerate(images, 1):
             try:

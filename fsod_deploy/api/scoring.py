@@ -10,7 +10,7 @@ from ..evaluation import (
     Measured,
     Metrics,
     Protocol,
-    Share,
+    Recall,
     check_destination,
     check_scorable,
     detect_all,
@@ -89,7 +89,7 @@ def evaluate(
     return replace(metrics, proposal_recall=recall, naming_accuracy=naming)
 
 
-def _diagnose(detector: Detector, dataset: Dataset) -> tuple[Share, Share]:
+def _diagnose(detector: Detector, dataset: Dataset) -> tuple[Recall, Recall]:
     from ..evaluation import diagnose
     from ..runs import TorchDetector
 

@@ -109,18 +109,18 @@ class Dataset:
         return digest.hexdigest()
 
 
-def check_records(content: Records, problems: Problems, *, need_images: bool = True) -> Dataset:
+def check_records(records: Records, problems: Problems, *, need_images: bool = True) -> Dataset:
     """The one way from raw records to a dataset. That is only fit for counting if `problems` then has errors."""
-    samples = check_entries(content, problems, need_images=need_images)
-    if not problems.errors and not (samples and content.categories):
+    samples = check_entries(records, problems, need_images=need_images)
+    if not problems.errors and not (samples and records.categories):
         problems.error("nothing", "it has no labelled image. Label some, and export again.")
-    samples, merged_ids = merge_copies(samples, [category.name for category in content.categories], problems)
+    samples, merged_ids = merge_copies(samples, [category.name for category in records.categories], problems)
     return Dataset(
         problems.source,
-        content.format,
-        content.categories,
+        records.format,
+        records.categories,
         samples,
-        content.federated,
+        records.federated,
         merged_ids=merged_ids,
-        protocol=content.protocol,
+        protocol=records.protocol,
     )

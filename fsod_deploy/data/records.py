@@ -106,7 +106,7 @@ class ClassNames:
         """A provisional class, for an `Annotation`."""
         return self._seen.setdefault(clean_name(name), len(self._seen))
 
-    def content(self, format: str, entries: Sequence[ImageRecord], convention: str, source: Path) -> Records:
+    def records(self, format: str, entries: Sequence[ImageRecord], convention: str, source: Path) -> Records:
         check_class_count(len(self._seen), source)
         names = sorted(self._seen)
         final = {self._seen[name]: index for index, name in enumerate(names)}

@@ -1,7 +1,7 @@
 from .average_precision import Protocol as Protocol
 from .average_precision import check_scorable as check_scorable
 from .average_precision import score as score
-from .diagnosis import Share as Share
+from .diagnosis import Recall as Recall
 from .drawing import drawing_paths as drawing_paths
 from .drawing import save_drawing as save_drawing
 from .evaluator import compare_classes as compare_classes

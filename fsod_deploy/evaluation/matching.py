@@ -21,10 +21,10 @@ class Match(NamedTuple):
     score: float
     image: int
     box: tuple[float, ...]
-    hit: bool
+    true_positive: bool
     evaluated: bool  # false if it may be an unlabelled object, or lies in a crowd
-    rival: int | None  # if it is no hit: the other class whose labelled box it covers
-    near: bool  # if it is no hit: whether it touches a labelled box of its own class
+    confused_with: int | None  # of a false positive: the other class whose labelled box it covers
+    mislocalised: bool  # of a false positive: whether it touches a labelled box of its own class
 
 
 class GroundTruth(NamedTuple):
@@ -32,7 +32,7 @@ class GroundTruth(NamedTuple):
 
     image: int
     box: tuple[float, ...]
-    found_at: float | None  # the score of its hit
+    matched_score: float | None  # that of its true positive
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Outcomes:
     """Of one class."""
 
     matches: list[Match]  # best first
-    truths: list[GroundTruth]
+    ground_truth: list[GroundTruth]
 
     @property
     def evaluated(self) -> list[tuple[float, bool]]:
-        return [(match.score, match.hit) for match in self.matches if match.evaluated]
+        return [(match.score, match.true_positive) for match in self.matches if match.evaluated]
 
 
 def outcomes_of(dataset: Dataset, detections: Sequence[Detections], floor: float = 0) -> list[Outcomes]:
@@ -53,7 +53,7 @@ def outcomes_of(dataset: Dataset, detections: Sequence[Detections], floor: float
     outcomes = [Outcomes([], []) for _ in index_of]
     for image, (sample, found) in enumerate(zip(dataset.samples, detections, strict=True)):
         overlaps = _overlaps(found, sample)
-        found_at: dict[int, float] = {}
+        matched_score: dict[int, float] = {}
         free = ~sample.crowd
         for (label, score, box), row in zip(found, overlaps, strict=True):
             if label not in index_of or score < floor:
@@ -61,18 +61,18 @@ def outcomes_of(dataset: Dataset, detections: Sequence[Detections], floor: float
             index = index_of[label]
             own = sample.classes == index
             if (offers := row * (own & free)).max(initial=0) >= MATCH_IOU:
-                free[offers.argmax()], found_at[int(offers.argmax())] = False, score
+                free[offers.argmax()], matched_score[int(offers.argmax())] = False, score
                 outcomes[index].matches.append(Match(score, image, box, True, True, None, False))
                 continue
             known = (own.any() or index in sample.absent or not dataset.federated) and index not in sample.partial
             evaluated = bool(known and (row * (own & sample.crowd)).max(initial=0) < MATCH_IOU)
             others = row * (~own & ~sample.crowd)
-            rival = int(sample.classes[others.argmax()]) if others.max(initial=0) >= MATCH_IOU else None
-            near = bool((row * own).max(initial=0) >= _NEAR_IOU)
-            outcomes[index].matches.append(Match(score, image, box, False, evaluated, rival, near))
+            confused_with = int(sample.classes[others.argmax()]) if others.max(initial=0) >= MATCH_IOU else None
+            mislocalised = bool((row * own).max(initial=0) >= _NEAR_IOU)
+            outcomes[index].matches.append(Match(score, image, box, False, evaluated, confused_with, mislocalised))
         for number in np.flatnonzero(~sample.crowd).tolist():
-            truth = GroundTruth(image, tuple(sample.boxes[number].tolist()), found_at.get(number))
-            outcomes[sample.classes[number]].truths.append(truth)
+            truth = GroundTruth(image, tuple(sample.boxes[number].tolist()), matched_score.get(number))
+            outcomes[sample.classes[number]].ground_truth.append(truth)
     for one in outcomes:
         one.matches.sort(key=lambda match: -match.score)
     return outcomes

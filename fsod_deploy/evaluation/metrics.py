@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..display import html_table
-from .diagnosis import Share
+from .diagnosis import Recall
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,9 +27,9 @@ class Metrics:
     federated: bool
     """Whether each image was scored only on the classes known in it."""
     images: int
-    proposal_recall: Share | None = None
+    proposal_recall: Recall | None = None
     """With `diagnose`: the labelled boxes that some proposal overlaps."""
-    naming_accuracy: Share | None = None
+    naming_accuracy: Recall | None = None
     """With `diagnose`: the labelled boxes whose own class scores highest."""
 
     def to_json(self) -> dict[str, Any]:

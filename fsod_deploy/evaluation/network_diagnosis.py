@@ -8,11 +8,11 @@ from ..prefetching import prefetch
 from ..progress import track
 from ..runs import TorchDetector
 from ..runtime import preprocess
-from .diagnosis import Share, naming_accuracy, proposal_recall
+from .diagnosis import Recall, naming_accuracy, proposal_recall
 
 
 @torch.no_grad()
-def diagnose(detector: TorchDetector, dataset: Dataset, title: str) -> tuple[Share, Share]:
+def diagnose(detector: TorchDetector, dataset: Dataset, title: str) -> tuple[Recall, Recall]:
     """The proposals' recall, and the accuracy on the labelled boxes themselves."""
     head = detector.network.head
     known = [index for index, name in enumerate(dataset.names) if name in detector.classes]

@@ -8,7 +8,17 @@ import torch
 from ..data import ImageSource, Size
 from ..errors import FsodError
 from ..models import Features, Network, best_candidates, choose_device, true_float32
-from ..runtime import Arrays, Decoding, Detections, Detector, Prepared, StageClock, StageTiming, postprocess, preprocess
+from ..runtime import (
+    Arrays,
+    Decoding,
+    Detections,
+    Detector,
+    Preprocessed,
+    StageClock,
+    StageTiming,
+    postprocess,
+    preprocess,
+)
 from .cuda_graph import CudaGraphRunner
 from .feature_cache import FeatureCache, trunk_inputs
 from .store import load_network, read_manifest
@@ -29,9 +39,9 @@ class TorchDetector(Detector):
         self._clock = StageClock()
 
     @torch.no_grad()
-    def features(self, image: ImageSource | Prepared) -> tuple[Features, Size, Size]:
+    def features(self, image: ImageSource | Preprocessed) -> tuple[Features, Size, Size]:
         """One image's features, its size on the canvas, and its own size."""
-        prepared = image if isinstance(image, Prepared) else preprocess(image, self.network.canvas)
+        prepared = image if isinstance(image, Preprocessed) else preprocess(image, self.network.canvas)
         if self._cache:
             features = self._cache.features(prepared)
         else:

@@ -13,12 +13,12 @@ from ..errors import FsodError
 from ..files import cache_root, staged
 from ..models import Features, Network, mixed_precision, trunk_key
 from ..progress import log
-from ..runtime import Prepared
+from ..runtime import Preprocessed
 
 _DEFAULT_GIGABYTES = 10
 
 
-def trunk_inputs(images: list[Prepared], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def trunk_inputs(images: list[Preprocessed], device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     pixels = torch.stack([torch.from_numpy(image.pixels) for image in images])
     return pixels.to(device), torch.tensor([image.size for image in images], dtype=torch.int32, device=device)
 
@@ -35,7 +35,7 @@ class FeatureCache:
         self._room = 0  # known to be free; the folder is only listed when this runs out
         self._written = 0
 
-    def features(self, image: Prepared) -> Features:
+    def features(self, image: Preprocessed) -> Features:
         """`Trunk.training_features` of one image."""
         digest = hashlib.sha256(f"{self._key} {image.size} {image.pixels.shape}".encode())
         digest.update(image.pixels.data)

@@ -33,7 +33,7 @@ from .postprocessing import NMS_NOT_CONVERGED as NMS_NOT_CONVERGED
 from .postprocessing import Decoding as Decoding
 from .postprocessing import postprocess as postprocess
 from .preprocessing import Canvas as Canvas
-from .preprocessing import Prepared as Prepared
+from .preprocessing import Preprocessed as Preprocessed
 from .preprocessing import preprocess as preprocess
 from .repository import ALL_TASKS as ALL_TASKS
 from .repository import CONFIG_FILE as CONFIG_FILE

@@ -12,7 +12,7 @@ from .detector import Detector
 from .graph_formats import GRAPH_FORMATS
 from .group import TaskGroup, choose_tasks
 from .postprocessing import postprocess
-from .preprocessing import Prepared, preprocess
+from .preprocessing import Preprocessed, preprocess
 from .repository import TaskRecord, find_task, graph_path, require_tasks
 from .session import Arrays, Session
 from .stages import StageClock, StageTiming
@@ -93,7 +93,7 @@ def open_task(path: Path, device: str | None = None) -> ExportedDetector:
     return ExportedDetector(record, repository / record.steps.trunk, repository / record.steps.head, device)
 
 
-def _stacked(prepared: Sequence[Prepared]) -> Arrays:
+def _stacked(prepared: Sequence[Preprocessed]) -> Arrays:
     return {
         "pixels": np.stack([each.pixels for each in prepared]),
         "size": np.array([each.size for each in prepared], np.int32),
@@ -101,7 +101,7 @@ def _stacked(prepared: Sequence[Prepared]) -> Arrays:
 
 
 def _finished(
-    outputs: Arrays, prepared: Sequence[Prepared], record: TaskRecord, threshold: float | None
+    outputs: Arrays, prepared: Sequence[Preprocessed], record: TaskRecord, threshold: float | None
 ) -> list[Detections]:
     rows = [{name: array[row] for name, array in outputs.items()} for row in range(len(prepared))]
     return [

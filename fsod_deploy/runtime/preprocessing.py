@@ -35,16 +35,16 @@ class Canvas:
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
+class Preprocessed:
     pixels: NDArray[np.uint8]  # [padded height, padded width, 3] RGB
     size: Size  # the part of `pixels` that the image fills
     original: Size  # of the upright image
 
 
-def preprocess(source: ImageSource, canvas: Canvas) -> Prepared:
+def preprocess(source: ImageSource, canvas: Canvas) -> Preprocessed:
     image, original = read_image(source, canvas.scaled, canvas.resample)
     size = canvas.scaled(original)
     resized = image.resize((size.width, size.height), Image.Resampling[canvas.resample.upper()])
     pixels = np.zeros((*canvas.padded, 3), np.uint8)
     pixels[: size.height, : size.width] = np.asarray(resized)
-    return Prepared(pixels, size, original)
+    return Preprocessed(pixels, size, original)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..data import Sample, Size, read_image
 from ..models import Target
-from ..runtime import Canvas, Prepared, preprocess
+from ..runtime import Canvas, Preprocessed, preprocess
 from .negatives.masks import ClassMask
 from .recipe import Recipe
 
@@ -79,7 +79,7 @@ def crop_canvas(recipe: Recipe, canvas: Canvas) -> Canvas:
     return replace(canvas, height=recipe.crop, width=recipe.crop) if recipe.crop else canvas
 
 
-def render(view: View, sample: Sample, canvas: Canvas) -> Prepared:
+def render(view: View, sample: Sample, canvas: Canvas) -> Preprocessed:
     if view == View(view.image):
         return preprocess(sample.path, canvas)  # exactly what a server sees
     image, _ = read_image(sample.path, None if view.window else canvas.scaled, canvas.resample)

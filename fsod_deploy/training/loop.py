@@ -116,7 +116,7 @@ def schedule(step: int, steps: int, warmup: int) -> float:
 
 class _MicroBatch(NamedTuple):
     inputs: list[Input]
-    share: float  # of the step's images, that all processes together have in this pass
+    weight: float  # the fraction of the step's images, that all processes together have in this pass
     idle: bool  # this process has none of them, and only takes part in the exchange of gradients
 
 
@@ -142,16 +142,16 @@ def _backward(
     model: nn.Module, micro_batches: Sequence[_MicroBatch], scaler: torch.GradScaler, comm: Comm
 ) -> dict[str, float]:
     """Accumulate one step's gradients, and return its losses. Each is normalised over all the processes."""
-    shares = []
+    terms = []
     for batch in micro_batches:
         later = isinstance(model, DistributedDataParallel) and batch is not micro_batches[-1]
         with cast(DistributedDataParallel, model).no_sync() if later else nullcontext():
             losses: dict[str, Loss] = model(batch.inputs)
             totals = torch.stack([loss.total for loss in losses.values()]) * (not batch.idle)
             counts = torch.stack([torch.as_tensor(loss.normaliser).to(totals) for loss in losses.values()])
-            shares.append(batch.share * totals / comm.all_reduce(counts * (not batch.idle)).clamp(min=1))
-            scaler.scale(comm.world_size * shares[-1].sum()).backward()  # the processes' gradients are averaged
-    means = comm.all_reduce(torch.stack(shares).sum(dim=0)).tolist()
+            terms.append(batch.weight * totals / comm.all_reduce(counts * (not batch.idle)).clamp(min=1))
+            scaler.scale(comm.world_size * terms[-1].sum()).backward()  # the processes' gradients are averaged
+    means = comm.all_reduce(torch.stack(terms).sum(dim=0)).tolist()
     return dict(zip(losses, means, strict=True)) | {"total_loss": sum(means)}
 
 

@@ -11,12 +11,12 @@ import torch
 from ..data import Dataset, Size
 from ..models import Features, Loss, Network, Target
 from ..runs import FeatureCache, trunk_inputs
-from ..runtime import Prepared
+from ..runtime import Preprocessed
 from .augmentation import View, crop_canvas, fixed_views, random_view, render, target_in
 from .negatives.masks import ClassMask, FederatedDraw, image_counts
 from .recipe import Recipe
 
-# Prepared views stay in memory up to this size. The rest are prepared again from the feature cache.
+# Examples stay in memory up to this size. The rest are prepared again from the feature cache.
 _MEMORY_BYTES = 1_000_000_000
 
 
@@ -26,7 +26,7 @@ class Input(NamedTuple):
     view: View
     mask: ClassMask
     seed: int  # for the head's sampling
-    image: Prepared | None = None  # only where the trunk runs at every step
+    image: Preprocessed | None = None  # only where the trunk runs at every step
 
 
 class LossComputer(ABC):

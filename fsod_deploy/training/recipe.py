@@ -47,7 +47,7 @@ def _words(value: object) -> object:
 Text = Annotated[str, BeforeValidator(_text), Field(min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_several), Field(min_length=1)]
 Names = Annotated[tuple[Text, ...], BeforeValidator(_several)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(gt=0)]
 
@@ -67,9 +67,9 @@ class Recipe(BaseModel):
 
     # Its detections
     candidates: int = Field(2048, ge=1, le=3840)  # TensorRT's TopK stops at 3840
-    nms_iou: Share = 0.5
+    nms_iou: Fraction = 0.5
     max_detections: int = Field(300, ge=1, le=3840)
-    threshold: Share | None = None
+    threshold: Fraction | None = None
 
     # The labels
     rename: dict[str, str] = {}
@@ -81,8 +81,8 @@ class Recipe(BaseModel):
     negatives: Literal["pseudo", "naive", "fed", "inverse-fed", "declared"] = "pseudo"
     subset_size: Count | None = None
     teachers: Texts = ("zero-shot",)
-    teacher_threshold: Share = 0.2
-    teacher_recall: Share = 0
+    teacher_threshold: Fraction = 0.2
+    teacher_recall: Fraction = 0
     teacher_votes: Count | None = None
     mask: Literal["image", "region"] = "image"
 
@@ -103,7 +103,7 @@ class Recipe(BaseModel):
     warmup_steps: int = Field(10, ge=0)
     weight_decay: float = Field(1e-4, ge=0)
     l2_sp: float = Field(0, ge=0)
-    repeat_threshold: Share = 0
+    repeat_threshold: Fraction = 0
 
     # Selection
     folds: int = Field(2, ge=0, le=10)

@@ -33,11 +33,11 @@ _NEEDED_GAIN = (0.2, 3.0)
 
 
 class Candidate(NamedTuple):
-    share: float  # of the steps
+    fraction: float  # of the steps
     strength: float
 
     def stop(self, steps: int) -> int:
-        return max(1, round(steps * self.share))
+        return max(1, round(steps * self.fraction))
 
 
 AS_TRAINED = Candidate(1, 1)

@@ -20,7 +20,7 @@ def read_toy(file, images, problems):
         image, name, *box = line.split()
         entry = entries.setdefault(image, ImageRecord(image, (images or file.path.parent / "images") / image, None))
         entry.labels.append(Annotation(f"row {number}", tuple(map(float, box)), classes.index(name)))
-    return classes.content("toy", list(entries.values()), "corners in pixels", file.path)
+    return classes.records("toy", list(entries.values()), "corners in pixels", file.path)
 
 
 @pytest.fixture

@@ -137,6 +137,6 @@ def test_the_marks_give_the_ap50_of_pycocotools(dataset, seed):
     precisions = []
     for one in outcomes_of(dataset, detections):
         hits = np.cumsum([hit for _, hit in one.evaluated])
-        recall, precision = hits / len(one.truths), hits / np.arange(1, len(hits) + 1)
+        recall, precision = hits / len(one.ground_truth), hits / np.arange(1, len(hits) + 1)
         precisions += [precision[recall >= level].max(initial=0) for level in np.linspace(0, 1, 101)]
     assert 100 * np.mean(precisions) == pytest.approx(score(dataset, detections).ap50)

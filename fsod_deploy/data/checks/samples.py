@@ -27,9 +27,9 @@ class _Measured(NamedTuple):
     digest: bytes | None
 
 
-def check_entries(content: Records, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
+def check_entries(records: Records, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
     """Open every image, and bring its boxes into its upright pixels."""
-    entries = content.entries
+    entries = records.entries
     paths = list(dict.fromkeys(entry.path for entry in entries))
     with ThreadPoolExecutor(4) as pool:
         measured = pool.map(_measure, paths)
@@ -46,7 +46,7 @@ def check_entries(content: Records, problems: Problems, *, need_images: bool) ->
         if need_images or entry.size is None:
             _report(found, entry, problems)
         samples.append(_sample(entry, entry.size, problems))
-    _check_units(content, samples, problems)
+    _check_units(records, samples, problems)
     return tuple(samples)
 
 
@@ -171,18 +171,18 @@ def _fit(boxes: NDArray[np.float64], size: Size) -> bool:
     return not (boxes[:, 2:] > np.array([size.width, size.height]) + _SLACK).any()
 
 
-def _check_units(content: Records, samples: Sequence[Sample], problems: Problems) -> None:
+def _check_units(records: Records, samples: Sequence[Sample], problems: Problems) -> None:
     """Refuse a file whose boxes are all in another convention, which box-by-box warnings would let through."""
-    boxes = np.array([label.box for entry in content.entries for label in entry.labels]).reshape(-1, 4)
+    boxes = np.array([label.box for entry in records.entries for label in entry.labels]).reshape(-1, 4)
     finite = boxes[np.isfinite(boxes).all(axis=1)]
     doubtful = sum(len(problems.warnings.get(kind, ())) for kind in ("broken box", "clipped box"))
     if len(boxes) and not any(len(sample.boxes) for sample in samples):
-        entry, sample = next(pair for pair in zip(content.entries, samples, strict=True) if pair[0].labels)
+        entry, sample = next(pair for pair in zip(records.entries, samples, strict=True) if pair[0].labels)
         first = _fault(entry.labels[0], _where(entry, Size(sample.height, sample.width) if sample.width else None))
-        problems.error("units", f"none of its boxes is usable: {first}. Write each as {content.convention}.")
+        problems.error("units", f"none of its boxes is usable: {first}. Write each as {records.convention}.")
     elif len(finite) and finite.max() <= 2 and (finite % 1).any():
-        problems.error("units", f"its boxes look like fractions of the image. Write {content.convention}.")
-    elif content.xywh and doubtful >= max(5, len(boxes) / 5) and (finite[:, 2:] > 2 * finite[:, :2]).all():
+        problems.error("units", f"its boxes look like fractions of the image. Write {records.convention}.")
+    elif records.xywh and doubtful >= max(5, len(boxes) / 5) and (finite[:, 2:] > 2 * finite[:, :2]).all():
         problems.error(
             "units",
             f"its boxes look like [x1, y1, x2, y2], and {doubtful:,} of them leave their images. "

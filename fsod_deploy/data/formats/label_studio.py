@@ -56,7 +56,7 @@ def _read(file: File, images: Path | None, problems: Problems) -> Records:
     names = [_file_name(address) for address in addresses]
     for entry, path in zip(entries, find_images(usual_folders(file.path, images), [names]), strict=True):
         entry.path = path
-    return classes.content("label-studio", entries, _CONVENTION, file.path)
+    return classes.records("label-studio", entries, _CONVENTION, file.path)
 
 
 def _tasks(tasks: Sequence[Any], problems: Problems) -> Iterator[tuple[int | str, str, list[dict[str, Any]]]]:

@@ -53,7 +53,7 @@ def _subsets(found: Found) -> list[Subset]:
 
 def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
     classes, entries = read_file_per_image(_entry, tree, files, tree.with_suffix(".json"), images, problems)
-    return classes.content("labelme", entries, _CONVENTION, problems.source)
+    return classes.records("labelme", entries, _CONVENTION, problems.source)
 
 
 def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> ImageRecord:

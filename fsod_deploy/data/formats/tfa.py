@@ -30,22 +30,22 @@ def _subsets(found: Found) -> list[Subset]:
 
 
 def _read(files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
-    contents = []
+    by_file = []
     for file in files:
         try:
-            contents.append((file, coco.read(File(file), images, problems.of(file))))
+            by_file.append((file, coco.read(File(file), images, problems.of(file))))
         except FsodError as error:
             problems.failure("broken file", error)
     categories = tuple(
-        sorted({category for _, content in contents for category in content.categories}, key=lambda one: one.id)
+        sorted({category for _, records in by_file for category in records.categories}, key=lambda one: one.id)
     )
     if not len({one.id for one in categories}) == len({one.name for one in categories}) == len(categories):
         raise FsodError(f"The files in {files[0].parent} disagree on the category ids. Keep one dataset in a folder.")
 
     entries: dict[str, ImageRecord] = {}
-    for file, content in contents:
-        classes = [categories.index(category) for category in content.categories]
-        for own in content.entries:
+    for file, records in by_file:
+        classes = [categories.index(category) for category in records.categories]
+        for own in records.entries:
             entry = entries.setdefault(str(own.id), ImageRecord(own.id, own.path, own.size))
             if entry.path.name != own.path.name:
                 problems.of(file).error("image id", f"image id {own.id} is {entry.path.name} in another of the files.")

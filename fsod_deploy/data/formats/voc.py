@@ -63,7 +63,7 @@ def _read(
     tree: Tree, files: Sequence[Path], siblings: Sequence[Path] | None, images: Path | None, problems: Problems
 ) -> Records:
     classes, entries = read_file_per_image(_entry, tree, files, siblings, images, problems)
-    return classes.content("voc", entries, _CONVENTION, problems.source)
+    return classes.records("voc", entries, _CONVENTION, problems.source)
 
 
 def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problems: Problems) -> ImageRecord:

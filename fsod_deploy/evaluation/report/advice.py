@@ -34,25 +34,25 @@ def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset
         (x1, y1, x2, y2), sample = truth.box, dataset.samples[truth.image]
         return (x2 - x1) * (y2 - y1) < (_SMALL * max(sample.width, sample.height)) ** 2
 
-    if not one.outcomes.truths:
+    if not one.outcomes.ground_truth:
         return "These images have no box of it, so it could not be measured. Label it in several images."
-    rivals = Counter(match.rival for match in one.false_alarms if match.rival is not None)
-    rival, confused = next(((classes[index].name, count) for index, count in rivals.most_common(1)), ("", 0))
-    loose = sum(match.near and match.rival is None for match in one.false_alarms)
-    stray = len(one.false_alarms) - loose - rivals.total()
-    small = sum(map(is_small, one.misses))
-    missed, alarms = f"of {len(one.outcomes.truths)}", f"of {len(one.false_alarms)}"
+    confusions = Counter(match.confused_with for match in one.false_positives if match.confused_with is not None)
+    other, confused = next(((classes[index].name, count) for index, count in confusions.most_common(1)), ("", 0))
+    loose = sum(match.mislocalised and match.confused_with is None for match in one.false_positives)
+    stray = len(one.false_positives) - loose - confusions.total()
+    misses, small = len(one.false_negatives), sum(map(is_small, one.false_negatives))
+    missed, alarms = f"of {len(one.outcomes.ground_truth)}", f"of {len(one.false_positives)}"
     remedies = [
         (
-            len(one.misses) - small,
-            f"Missed: {len(one.misses)} {missed}. Label more that look like the misses below, from other scenes.",
+            misses - small,
+            f"Missed: {misses} {missed}. Label more that look like the misses below, from other scenes.",
         ),
         (
             small,
             f"Missed and very small: {small} {missed}. Labels alone will do little for those: take closer images, "
             "or use tiles (OWL) or a larger --size (Detic).",
         ),
-        (confused, f"False alarms on “{rival}”: {confused} {alarms}. Label images that show both classes."),
+        (confused, f"False alarms on “{other}”: {confused} {alarms}. Label images that show both classes."),
         (
             loose,
             f"False alarms that repeat a labelled box or fit it badly: {loose} {alarms}. Draw its boxes tightly and "

@@ -37,12 +37,12 @@ def galleries(classes: Sequence[ClassFigures], dataset: Dataset) -> dict[str, li
     """The classes take turns, weakest first, each with its most confident answers or its largest misses."""
 
     def match_tile(one: ClassFigures, match: Match) -> Tile:
-        on = "" if match.rival is None else f", on {classes[match.rival].name}"
-        outline = Outline("hit" if match.hit else "alarm", one.name, match.box)
+        on = "" if match.confused_with is None else f", on {classes[match.confused_with].name}"
+        outline = Outline("hit" if match.true_positive else "alarm", one.name, match.box)
         return _crop(dataset, match.image, outline, f"{one.name} {match.score:.2f}{on}")
 
     def miss_tile(one: ClassFigures, truth: GroundTruth) -> Tile:
-        seen = "not found" if truth.found_at is None else f"only {truth.found_at:.2f}"
+        seen = "not found" if truth.matched_score is None else f"only {truth.matched_score:.2f}"
         return _crop(dataset, truth.image, Outline("miss", one.name, truth.box), f"{one.name}, {seen}")
 
     def largest_first(truths: Sequence[GroundTruth]) -> list[GroundTruth]:
@@ -50,9 +50,11 @@ def galleries(classes: Sequence[ClassFigures], dataset: Dataset) -> dict[str, li
 
     weakest = sorted(classes, key=lambda one: one.ap or 0)
     return {
-        "Hits": [match_tile(*pair) for pair in _in_turns((one, one.hits) for one in weakest)],
-        "False alarms": [match_tile(*pair) for pair in _in_turns((one, one.false_alarms) for one in weakest)],
-        "Misses": [miss_tile(*pair) for pair in _in_turns((one, largest_first(one.misses)) for one in weakest)],
+        "Hits": [match_tile(*pair) for pair in _in_turns((one, one.true_positives) for one in weakest)],
+        "False alarms": [match_tile(*pair) for pair in _in_turns((one, one.false_positives) for one in weakest)],
+        "Misses": [
+            miss_tile(*pair) for pair in _in_turns((one, largest_first(one.false_negatives)) for one in weakest)
+        ],
     }
 
 
@@ -60,8 +62,8 @@ def masked_classes(record: Mapping[str, Any], names: Sequence[str]) -> list[str]
     """Those that one image of a run's negatives.json does not count for at all."""
     if "masked" in record:
         return list(record["masked"])
-    counted = {*record["labelled"], *record["negatives"]}
-    return [name for name in names if name not in counted]
+    in_loss = {*record["labelled"], *record["negatives"]}
+    return [name for name in names if name not in in_loss]
 
 
 def training_tile(shots: Dataset, sample: Sample, record: Mapping[str, Any]) -> Tile:

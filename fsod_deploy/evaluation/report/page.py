@@ -90,16 +90,16 @@ def write_report(
 def _teacher(training: Training | None) -> dict[str, Any]:
     """The training images, those with the most masked first."""
     if training is None:
-        return {"training_tiles": [], "suspicious": []}
+        return {"training_tiles": [], "most_masked": []}
     shots, samples = training.shots, {sample.id: sample for sample in training.shots.samples}
     records = [record for record in training.negatives["images"] if record["id"] in samples]
-    doubts = {record["id"]: len(record["regions"]) + len(masked_classes(record, shots.names)) for record in records}
-    records.sort(key=lambda record: -doubts[record["id"]])
+    masked = {record["id"]: len(record["regions"]) + len(masked_classes(record, shots.names)) for record in records}
+    records.sort(key=lambda record: -masked[record["id"]])
     return {
         "training_tiles": [training_tile(shots, samples[one["id"]], one) for one in records[:MOST_TRAINING_IMAGES]],
-        "suspicious": [
+        "most_masked": [
             samples[record["id"]].path.name
             for record in records[:5]
-            if doubts[record["id"]] and training.negatives["teachers"]
+            if masked[record["id"]] and training.negatives["teachers"]
         ],
     }
