@@ -116,9 +116,8 @@ def _average_precision(index: int, eval_images: Sequence[_EvalImage], limit: int
         evaluation.params.maxDets = [limit]
         evaluation.evaluate()
         for result in filter(None, evaluation.evalImgs):
-            if (
-                index in eval_images[result["image_id"]].sample.partial
-            ):  # an unmatched detection may be an unlabelled object
+            # an unmatched detection may be an unlabelled object
+            if index in eval_images[result["image_id"]].sample.partial:
                 result["dtIgnore"] = np.logical_or(result["dtIgnore"], result["dtMatches"] == 0)
         evaluation.accumulate()
     precision = evaluation.eval["precision"][:, :, 0, :, 0]  # IoU threshold, recall, size
