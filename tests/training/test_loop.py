@@ -6,13 +6,24 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import fsod_deploy
 from fsod_deploy import FsodError
+from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.models.device import choose_device, true_float32
+from fsod_deploy.training import loop
+from fsod_deploy.training.augmentation import View
+from fsod_deploy.training.checkpoints import Checkpoints
+from fsod_deploy.training.comm import Comm
 from fsod_deploy.training.loop import schedule
+from fsod_deploy.training.losses import LiveLossComputer
+from fsod_deploy.training.negatives.assignment import class_masks
+from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.state import state_of
+from tests.toy_family import Grid, GridSpec
 from tests.training.support import small_detic, stored, tensors
 
 
@@ -131,3 +142,33 @@ def test_a_gpu_is_chosen_by_its_number(monkeypatch):
     assert [str(choose_device(name)) for name in (None, "cuda:1", "cpu")] == ["cuda:0", "cuda:1", "cpu"]
     with pytest.raises(FsodError, match="no cuda:2: PyTorch finds 2"):
         choose_device("cuda:2")
+
+
+def test_the_optimizer_is_adamw_with_clipping_a_schedule_and_a_rate_per_part(workbench, tmp_path):
+    """The toy family's training, beside the same steps written out."""
+    data, network = read_dataset(workbench), Grid(GridSpec("grid", 3), None)
+    settings = {"learning_rate": 0.1, "part_rates": {"box": 1e-3}, "weight_decay": 0.5, "warmup_steps": 2}
+    recipe = make_recipe(settings | {"train": "rpn,box,classifier", "hflip": False, "batch_size": len(data.samples)})
+    network.parts = lambda: {"box": [network.trunk.gain], "classifier": list(network.head.parameters())}
+    compute, masks, images = (
+        LiveLossComputer(network, data, recipe),
+        class_masks(data, "naive"),
+        range(len(data.samples)),
+    )
+    start = state_of(network)
+    trained = loop.train(
+        compute, masks, images, steps=6, stops={6}, checkpoints=Checkpoints(tmp_path / "run"), comm=Comm(), title=""
+    )
+    torch.testing.assert_close(state_of(network), start, rtol=0, atol=0)
+
+    optimizer = torch.optim.AdamW([{"params": part} for part in network.parts().values()], weight_decay=0.5)
+    batch = compute.load(compute.draw([View(image) for image in images], masks, np.random.default_rng(0)))
+    for step in range(6):
+        for group, rate in zip(optimizer.param_groups, (1e-3, 0.1), strict=True):
+            group["lr"] = rate * schedule(step, 6, 2)
+        optimizer.zero_grad()
+        compute(batch)["loss_cls"].mean.backward()
+        for parameter in network.parameters():
+            parameter.grad.clamp_(-1, 1)
+        optimizer.step()
+    torch.testing.assert_close(trained.states[6], state_of(network), rtol=1e-3, atol=1e-6)

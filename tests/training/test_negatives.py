@@ -1,10 +1,11 @@
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 import pytest
 
 from fsod_deploy.training.negatives.assignment import assign_negatives, class_masks
-from fsod_deploy.training.negatives.masks import FederatedDraw
+from fsod_deploy.training.negatives.masks import FederatedDraw, image_counts
 from fsod_deploy.training.negatives.teachers import teacher_thresholds
 from fsod_deploy.training.recipe import make_recipe
 from fsod_deploy.training.sampling import batches, repeat_factors
@@ -78,3 +79,19 @@ def test_images_of_rare_classes_are_repeated():
     assert factors.tolist() == pytest.approx([2.5] + [1] * 9)
     counts = np.bincount(np.ravel(list(islice(batches(factors, 5, seed=0), 2000))))
     assert counts / counts[1] == pytest.approx(factors, rel=0.03)
+
+
+def test_a_teachers_threshold_keeps_that_share_of_the_labelled_boxes():
+    boxes = [[60 * row, 0, 60 * row + 50, 50] for row in range(5)]
+    found = [detections(*(("a", score, box) for score, box in zip((0.9, 0.8, 0.7, 0.6, 0.5), boxes, strict=True)))]
+    assert teacher_thresholds(dataset([sample(0, [0] * 5, boxes)], "a"), found, 1, 0.75).tolist() == pytest.approx(
+        [0.6]
+    )
+
+
+def test_frequencies_are_the_full_datas_where_a_split_records_them():
+    data = dataset([sample(0, [0, 0, 1]), sample(1, [0])], "ab")
+    assert image_counts(data).tolist() == [2, 1]
+    assert image_counts(
+        replace(data, categories=[replace(one, image_count=9) for one in data.categories])
+    ).tolist() == [9, 9]

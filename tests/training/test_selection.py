@@ -1,11 +1,21 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fsod_deploy.evaluation.metrics import Metrics
 from fsod_deploy.evaluation.thresholds import choose_thresholds
-from fsod_deploy.training.loop import schedule
-from fsod_deploy.training.selection import AS_TRAINED, ZERO_SHOT, Candidate, choose, deal_folds, held_out_labels
+from fsod_deploy.training.loop import Trained, schedule
+from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.selection import (
+    AS_TRAINED,
+    ZERO_SHOT,
+    Candidate,
+    choose,
+    deal_folds,
+    held_out_labels,
+    train_and_select,
+)
 from tests.data.support import dataset, datasets, detections, sample
 
 HALF = Candidate(1, 0.5)
@@ -60,8 +70,49 @@ def test_the_rate_warms_up_and_falls_along_a_cosine():
     assert schedule(0, 1, 50) == 1
 
 
-def test_a_class_that_lies_in_one_fold_is_not_judged():
+def test_a_class_that_lies_in_one_fold_is_not_scored():
     data = dataset([sample(0, [0, 1, 1]), sample(1, [0]), sample(2, [2])])
     held_out = held_out_labels(data, [[0], [1, 2]])
     assert held_out.box_counts() == [2, 0, 0]
     assert [each.partial for each in held_out.samples] == [{1}, {2}, {2}]
+
+
+@pytest.mark.parametrize(
+    ("gains", "expected"),
+    [([0.3, 1.3, 2.3], HALF), ([0.1, 1.1, 2.1], AS_TRAINED), ([0.3] * 3, HALF), ([0.1] * 3, AS_TRAINED)],
+)
+def test_a_gain_must_pass_two_standard_errors_and_0_2_ap(gains, expected):
+    """Gains that lie 1 apart have a standard error of 0.577."""
+    assert chosen([0, 0, 0], [10 + gain for gain in gains], [10, 10, 10]) == expected
+
+
+def test_no_fold_is_scored_by_a_training_that_saw_it_and_the_last_training_sees_all():
+    data, trained = dataset([sample(number, [0], [BOX]) for number in range(6)], "a"), []
+
+    def fit(images, *, steps, stops, title):
+        trained.append((list(images), steps))
+        return Trained(
+            {stop: {"seen": torch.isin(torch.arange(6), torch.tensor(images)).float()} for stop in stops}, {}
+        )
+
+    def detect(state, samples):
+        assert not any(state["seen"][one.id] for one in samples)
+        return [detections(("a", 0.9, BOX))] * len(samples)
+
+    recipe = make_recipe({"folds": 3, "steps": 30})
+    selection = train_and_select(fit, detect, {"seen": torch.zeros(6)}, data, None, recipe, True)
+    assert trained == [([1, 2, 4, 5], 20), ([0, 2, 3, 5], 20), ([0, 1, 3, 4], 20), ([0, 1, 2, 3, 4, 5], 30)]
+    assert selection.state["seen"].all()
+
+
+def test_a_threshold_takes_a_false_alarm_to_gain_two_hits():
+    boxes = [[20 * row, 0, 20 * row + 10, 10] for row in range(3)]
+    found = detections(("a", 0.9, boxes[0]), ("a", 0.8, ELSEWHERE), ("a", 0.5, boxes[1]), ("a", 0.4, boxes[2]))
+    assert choose_thresholds(dataset([sample(0, [0] * 3, boxes)], "a"), [found], 0.5) == {"a": 0.1}
+
+
+def test_a_class_with_few_hits_leans_on_the_threshold_of_all():
+    """Alone, a would take 0.6 and b 0.1, and together they take 0.1. One hit weighs a sixth."""
+    data = dataset([sample(0, [0], [BOX]), *(sample(number, [1], [BOX]) for number in (1, 2))], "ab")
+    found = [detections(("a", 0.8, BOX), ("a", 0.45, ELSEWHERE)), *[detections(("b", 0.4, BOX))] * 2]
+    assert choose_thresholds(data, found, 0.5) == {"a": round(0.1 * 6 ** (1 / 6), 3), "b": 0.1}

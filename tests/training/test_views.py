@@ -77,3 +77,25 @@ def test_a_crop_shows_objects_at_the_canvas_scale(painted):
 def test_the_default_crop_follows_the_objects(side, crop, batch):
     recipe = with_fitting_crop(make_recipe({"train": "all"}), [sample(0, [0], [[0, 0, side, side]])], DETIC)
     assert (recipe.crop, recipe.batch_size) == (crop, batch)
+
+
+@pytest.mark.parametrize(("left", "objects"), [(83, 1), (85, 0)])
+def test_a_box_stays_an_object_while_70_percent_of_it_shows(painted, left, objects):
+    assert len(labels(View(0, (left, 0, 400, 300)), painted, Size(300, 300)).boxes) == objects
+
+
+def test_pseudo_labels_move_with_the_view(painted):
+    seen = PseudoLabels(np.array([[0, 0, 40, 30.0], [300, 0, 400, 30]]), np.array([0, 2]))
+    target = target_in(
+        View(0, (0, 0, 200, 300), True), painted, class_mask(painted, 3, "pseudo", "region", seen), Size(300, 200)
+    )
+    assert (target.ignore_boxes.tolist(), target.ignore_classes.tolist()) == ([[160, 0, 200, 30]], [0])
+
+
+@pytest.mark.parametrize(("crop", "width"), [(160, 100), (None, 400)])
+def test_scale_jitter_zooms_in_and_out_by_up_to_its_factor(painted, crop, width):
+    recipe, random = make_recipe({"train": "all", "crop": crop, "scale_jitter": 2}), np.random.default_rng(0)
+    windows = np.array([random_view(0, painted, recipe, DETIC, random).window for _ in range(400)])
+    assert np.quantile(windows[:, 2] - windows[:, 0], [0, 0.5, 1]) == pytest.approx(
+        [width / 2, width, width * 2], rel=0.1
+    )

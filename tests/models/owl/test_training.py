@@ -1,7 +1,11 @@
+import math
+
 import pytest
 import torch
+from torchvision.ops import box_convert
 
 from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.owl.classifier import Classifier
 from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.matching import match
 from fsod_deploy.models.owl.whitening import WhitenedLinear
@@ -67,3 +71,65 @@ def test_whitened_features_have_unit_length_and_constant_ones_stay_finite():
     assert layer(data).square().sum(dim=1).mean().item() == pytest.approx(1, abs=1e-3)
     layer.fit(torch.ones(10, 8))
     assert layer(data).isfinite().all()
+
+
+@pytest.fixture
+def head(tiny_owl):
+    """Every logit is 0 and no box is corrected."""
+    network = build_network(OwlSpec("owlvit-b32", 3), tiny_owl)
+    network.head.classifier.forward = lambda patches: torch.zeros(*patches["patches"].shape[:-1], 3)
+    return network.head
+
+
+def test_the_losses_by_hand(head):
+    """A match at IoU 0.8, its duplicate, and background that stands for eight patches. Only class 0 counts."""
+    boxes, gt_box = torch.tensor([[0, 0, 10, 8], [0, 0, 10, 6], [50, 50, 60, 60.0]]), torch.tensor([[0, 0, 10, 10.0]])
+    target = Target(gt_box, torch.tensor([0]), NONE, NONE)
+    example = match(boxes, torch.zeros(3, 3), torch.ones(3, dtype=torch.bool), 3, target)
+    example |= {"boxes": boxes, "weights": torch.tensor([1, 1, 8]), "patches": boxes, "hidden": torch.zeros(3, 16)}
+    logit = torch.tensor(1.0)
+    head.classifier.forward = lambda _: logit.expand(6, 3)
+    losses = head.losses([example] * 2, [target] * 2, [torch.Generator()] * 2)
+    hit, miss = math.log(1 + math.exp(-1)), math.log(1 + math.e)
+    assert losses["loss_cls"].mean.item() == pytest.approx(0.8 * hit + 0.2 * miss + 8 * miss)
+    squares = (1 / 8) ** 2 + math.log(10 / 8) ** 2 + (2 / 6) ** 2 + math.log(10 / 6) ** 2
+    assert losses["loss_box_reg"].mean.item() == pytest.approx(squares / 2 / 2)
+
+
+def test_a_correction_moves_a_box_by_shares_of_its_sides_and_scales_them(head):
+    before = head(features()).boxes[0]
+    head.box_offset.copy_(torch.tensor([1, -2, math.log(3), 0]) / 0.3)
+    x, y, width, height = box_convert(before, "xyxy", "cxcywh").T
+    expected = torch.stack([x + width, y - 2 * height, 3 * width, height], dim=1)
+    torch.testing.assert_close(box_convert(head(features()).boxes[0], "xyxy", "cxcywh"), expected, atol=1e-3, rtol=0)
+
+
+def test_thinned_background_weighs_as_much_as_all_of_it(head):
+    example = head.prepare(features(), Target(torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64), NONE, NONE))
+    assert sorted(example["weights"].tolist()) == [1] * 7 + [8] * 4  # a fifth of 36, and every eighth of the other 29
+
+
+@pytest.mark.parametrize(("height", "label"), [(3.9, 3), (4.1, 1)])
+def test_a_match_needs_an_iou_above_0_4(height, label):
+    target = Target(torch.tensor([[0, 0, 10, 10.0]]), torch.tensor([1]), NONE, NONE)
+    matched = match(torch.tensor([[0, 0, 10, height]]), torch.zeros(1, 3), torch.tensor([True]), 1, target)
+    assert matched["labels"].tolist() == [label]
+
+
+def test_the_classifiers_slope_turns_about_a_typical_logit_and_rivalry_lowers_the_loser():
+    classifier = Classifier("text", 2, 2, 4).requires_grad_(False)
+    classifier.queries.copy_(torch.eye(2))
+    patch = {
+        "embeddings": torch.tensor([[-3.0, 0]]),
+        "shifts": 0,
+        "scales": 1,
+        "patches": torch.zeros(1, 4),
+        "tiled": 0,
+    }
+    classifier.slope.fill_(5)
+    assert classifier(patch)[0].tolist() == pytest.approx([-3, 3])
+    classifier.rivalry.fill_(1 / 0.3)
+    probs = torch.tensor([-3.0, 3]).sigmoid()  # which add up to 1
+    assert classifier(patch)[0].tolist() == pytest.approx((torch.tensor([-3, 3]) + probs.log()).tolist())
+    patch["embeddings"] = torch.tensor([[-3.0, -3]])
+    assert classifier(patch)[0].tolist() == pytest.approx([-3 + math.log(0.5)] * 2)
