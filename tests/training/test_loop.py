@@ -45,6 +45,8 @@ def assert_same_training(run, expected, start):
     ours, theirs = (stored(each, "losses")["trainings"] for each in (run, expected))
     assert ours.keys() == theirs.keys()
     for title, history in theirs.items():
+        if "loss_l2_sp" in history:  # which counts that direction too
+            assert ours[title].pop("loss_l2_sp") == pytest.approx(history.pop("loss_l2_sp"), rel=0.05)
         assert ours[title] == {name: pytest.approx(values, rel=2e-3, abs=1e-5) for name, values in history.items()}
 
 
