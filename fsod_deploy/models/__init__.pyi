@@ -14,11 +14,9 @@ from .hf import HubDetector as HubDetector
 from .identity import first_trunk_key as first_trunk_key
 from .identity import tensors_key as tensors_key
 from .identity import trunk_key as trunk_key
+from .interface import Exportable as Exportable
 from .interface import Features as Features
 from .interface import Loss as Loss
 from .interface import Network as Network
 from .spec import NetworkSpec as NetworkSpec
-from .static import Constants as Constants
-from .static import static_shapes as static_shapes
 from .targets import Target as Target
-from .tracing import cpu_graph as cpu_graph

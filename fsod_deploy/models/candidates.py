@@ -9,7 +9,7 @@ from .interface import Predictions
 
 def best_candidates(predictions: Predictions, limit: int) -> dict[str, Tensor]:
     """The `limit` best (box, class) pairs of each image, as `CANDIDATE_NAMES` describes them."""
-    regions, classes = int(predictions.scores.shape[1]), int(predictions.scores.shape[2])
+    _, regions, classes = predictions.scores.shape
     scores, pairs = predictions.scores.flatten(1).topk(min(limit, regions * classes), dim=1)
     rows = torch.div(pairs, classes, rounding_mode="trunc")
     boxes = predictions.boxes.gather(1, rows[..., None].expand(-1, -1, 4))

@@ -9,10 +9,11 @@ Dimension letters:
 Boxes are x1, y1, x2, y2 in canvas pixels.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,6 +29,12 @@ from .targets import Target
 NMS_CONVERGED = "settled"
 # Named tensors, each with a leading batch axis and an otherwise fixed shape.
 Features = dict[str, Tensor]
+# What a forward pass is written for. Every form gives the same results.
+#   eager       PyTorch, with any kernel and any shape
+#   cuda_graph  no shape depends on the data, and the host neither reads nor sends a value
+#   onnx        the same, in standard operators that TensorRT takes without plugins
+#   onnx_cpu    ONNX Runtime alone: its own operators, and shapes that vary
+Form = Literal["eager", "cuda_graph", "onnx", "onnx_cpu"]
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,27 @@ class Loss(NamedTuple):
         return self.total / torch.as_tensor(self.normaliser).clamp(min=1)
 
 
-class Trunk(nn.Module, ABC):
+class Exportable(nn.Module, ABC):
+    """A trunk or a head. The defaults suit one whose plain forward pass `torch.export` can follow."""
+
+    form: Form = "eager"
+
+    def in_form(self, form: Form) -> Self:
+        """The same layers and tensors, with a forward pass that takes the branches for `form`."""
+        twin = copy.copy(self)
+        twin.form = form
+        return twin
+
+    def float_layers(self) -> Iterable[nn.Module]:
+        """The convolutions and linear layers that stay in FP32 in an FP16 or INT8 export."""
+        return ()
+
+    def half_output_layers(self) -> Iterable[nn.Module]:
+        """Those whose output stays in FP16 in an FP16 export, as what follows them can compute in it too."""
+        return ()
+
+
+class Trunk(Exportable):
     """The part that does not depend on the classes."""
 
     @abstractmethod
@@ -70,7 +97,7 @@ class Trunk(nn.Module, ABC):
         return {}
 
 
-class Head(nn.Module, ABC):
+class Head(Exportable):
     """The part that a task adapts."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models import Constants, Features, Network, best_candidates, static_shapes
+from ..models import Features, Network, best_candidates
 from ..runtime import Arrays
 
 _WARM_UP_PASSES = 3
@@ -23,10 +23,9 @@ class CudaGraphRunner:
     """With `half`, convolutions and linear layers compute in FP16. It serves one caller at a time."""
 
     def __init__(self, network: Network, candidates: int, *, half: bool) -> None:
-        self._network = network
+        self._trunk, self._head = network.trunk.in_form("cuda_graph"), network.head.in_form("cuda_graph")
         self._candidates = candidates
         self._half = half
-        self._constants: Constants = {}
         self._graphs: dict[int, _Captured] = {}
         self._lock = threading.Lock()
 
@@ -45,10 +44,9 @@ class CudaGraphRunner:
             return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
 
     def static_pass(self, pixels: Tensor, size: Tensor) -> Features:
-        """What is captured. It never reads a tensor's values on the host."""
-        precision = torch.autocast("cuda", torch.float16, enabled=self._half, cache_enabled=False)
-        with static_shapes(self._constants), precision:
-            return best_candidates(self._network.head(self._network.trunk(pixels, size)), self._candidates)
+        """What is captured. It reads no value on the host, and after the first pass it sends none."""
+        with torch.autocast("cuda", torch.float16, enabled=self._half, cache_enabled=False):
+            return best_candidates(self._head(self._trunk(pixels, size)), self._candidates)
 
     def _capture(self, pixels: Tensor, size: Tensor) -> _Captured:
         stream = torch.cuda.Stream()

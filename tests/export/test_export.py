@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -26,6 +28,12 @@ def contents(folder):
 
 def provenance(task, version=1):
     return json.loads((task / str(version) / "provenance.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def repository(tiny_run, tmp_path_factory):
+    """Shared, so tests change only a copy."""
+    return fsod_deploy.export(tiny_run, tmp_path_factory.mktemp("repository"), max_batch=2).parent
 
 
 @pytest.fixture(scope="module", params=["owl-fp32", "owl-fp16", "tiles-fp32", "detic-fp16", "owl-int8", "detic-int8"])
@@ -62,6 +70,27 @@ def test_graphs_have_only_a_free_batch_axis_and_their_precision(graphs):
     )
 
 
+def test_graphs_hold_no_source_paths(graphs):
+    for path in graphs[0]:
+        model = onnx.load(path)
+        for tensor in model.graph.initializer:
+            tensor.ClearField("raw_data")
+        assert b".py" not in model.SerializeToString()
+
+
+def test_another_process_writes_the_same_graphs_and_prints_nothing(tiny_run, repository, tmp_path):
+    script = "import fsod_deploy, sys; fsod_deploy.export(*sys.argv[1:], max_batch=2)"
+    result = subprocess.run([sys.executable, "-c", script, tiny_run.path, tmp_path], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+    paths = [path.relative_to(repository) for path in repository.glob("*/1/model.onnx")]
+    assert [(tmp_path / path).read_bytes() == (repository / path).read_bytes() for path in paths] == [True, True]
+
+
+def test_a_graph_takes_only_the_inputs_that_it_uses(repository):
+    (trunk,) = repository.glob("trunk-*")
+    assert [tensor.name for tensor in onnx.load(trunk / "1/model.onnx").graph.input] == ["pixels"]
+
+
 def test_graphs_use_only_operators_that_tensorrt_takes_without_plugins(graphs):
     table = json.loads(shared("serving", "operators.json").read_text())["operators"]
     allowed = {name for name, facts in table.items() if not facts.get("avoid")}
@@ -87,11 +116,11 @@ def test_an_export_records_its_parity_and_ap(tiny_run, workbench, tmp_path, prec
     assert parity["export_ap"] == pytest.approx(parity["run_ap"], abs=0.2)
 
 
-def test_tasks_share_a_frozen_trunk_and_a_trained_one_is_their_own(train, tiny_run, tmp_path):
-    fsod_deploy.export(tiny_run, tmp_path)
-    fsod_deploy.export(train(seed=1), tmp_path, name="second")
+def test_tasks_share_a_frozen_trunk_and_a_trained_one_is_their_own(train, repository, tmp_path):
+    shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
+    fsod_deploy.export(train(seed=1), tmp_path, name="second", max_batch=2)
     assert len(list(tmp_path.glob("trunk-*"))) == 1
-    fsod_deploy.export(train(train="last-blocks"), tmp_path, name="deep")
+    fsod_deploy.export(train(train="last-blocks"), tmp_path, name="deep", max_batch=2)
     assert len(list(tmp_path.glob("trunk-*"))) == 2
 
 
@@ -132,8 +161,10 @@ def _spoil_record(monkeypatch, key, **changes):
         ("postprocessing", lambda patch: _spoil_record(patch, "decoding", max_detections=3)),
     ],
 )
-def test_the_gate_names_the_stage_that_differs_and_changes_nothing(tiny_run, tmp_path, monkeypatch, stage, spoil):
-    fsod_deploy.export(tiny_run, tmp_path, max_batch=2)
+def test_the_gate_names_the_stage_that_differs_and_changes_nothing(
+    tiny_run, repository, tmp_path, monkeypatch, stage, spoil
+):
+    shutil.copytree(repository, tmp_path, dirs_exist_ok=True)
     before = contents(tmp_path)
     spoil(monkeypatch)
     with pytest.raises(ParityError, match=f"first in {stage}"):

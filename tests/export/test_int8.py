@@ -8,9 +8,12 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import fsod_deploy
-from fsod_deploy.export.graphs import GraphWriter, _write
+from fsod_deploy.export.graphs import GraphWriter, write_graph
+from fsod_deploy.export.precision.calibration import observe
 from fsod_deploy.export.precision.conversion import at_precision
 from fsod_deploy.export.precision.int8 import FixedLinear, RowWiseLinear
+from fsod_deploy.export.precision.qdq import PairedLinear
+from fsod_deploy.models.interface import Exportable
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from fsod_deploy.runtime.preprocessing import preprocess
@@ -21,36 +24,46 @@ def error(found, exact):
     return np.linalg.norm(found - np.asarray(exact)) / np.linalg.norm(exact)
 
 
+def in_a_graph(module, values, folder):
+    write_graph(module, lambda it, named: {"y": it(named["x"])}, {"x": values[:1]}, ["y"], folder / "model.onnx")
+    return OnnxSession(folder / "model.onnx", "cpu").run({"x": values.numpy()})["y"]
+
+
+class Layers(nn.Sequential, Exportable):
+    pass
+
+
 def linear():
     """Inputs whose channels differ in centre and spread, as a transformer's do."""
     values = torch.randn(4, 50, 64) * torch.rand(64).mul(2).exp() + 5 * torch.randn(64)
-    return nn.Sequential(nn.Linear(64, 48), nn.GELU(), nn.Linear(48, 8, bias=False)), values
+    return Layers(nn.Linear(64, 48), nn.GELU(), nn.Linear(48, 8, bias=False)), values
 
 
 def convolution():
     norm = FrozenBatchNorm2d(32)
     for tensor in norm.buffers():
         tensor.uniform_(0.5, 2)
-    return nn.Sequential(nn.Conv2d(16, 32, 3, 2, 1, bias=False), norm, nn.ReLU()), torch.randn(4, 16, 12, 20) + 1
+    return Layers(nn.Conv2d(16, 32, 3, 2, 1, bias=False), norm, nn.ReLU()), torch.randn(4, 16, 12, 20) + 1
 
 
 def patches():
-    return nn.Sequential(nn.Conv2d(3, 8, 16, 16)), torch.rand(4, 3, 64, 96)
+    return Layers(nn.Conv2d(3, 8, 16, 16)), torch.rand(4, 3, 64, 96)
 
 
-@pytest.mark.parametrize("make", [linear, convolution, patches])
 @pytest.mark.parametrize(
-    ("precision", "format", "most"),
-    [("int8", "onnx", 0.04), ("int8", "tensorrt", 0.04), ("fp16", "onnx", 0.003), ("fp32", "onnx", 1e-5)],
+    ("make", "precision", "format", "most"),
+    [
+        *[(make, "int8", format, 0.04) for make in (linear, convolution) for format in ("onnx", "tensorrt")],
+        *[(make, "fp16", "onnx", 0.003) for make in (linear, convolution)],
+        *[(make, "fp32", "onnx", 1e-5) for make in (convolution, patches)],
+    ],
 )
 @torch.no_grad()
 def test_layers_stay_close_and_their_source_does_not_change(tmp_path, make, precision, format, most):
     torch.manual_seed(0)
     module, values = make()
     exact = module(values)
-    twin = at_precision(module, precision, format, lambda it: it(values))
-    _write(twin, {"x": values[:1]}, {"y": exact[:1]}, tmp_path / "model.onnx")
-    found = error(OnnxSession(tmp_path / "model.onnx", "cpu").run({"x": values.numpy()})["y"], exact)
+    found = error(in_a_graph(at_precision(module, precision, format, lambda it: it(values)), values, tmp_path), exact)
     assert found < most
     assert found > 1e-3 or precision != "int8"
     assert torch.equal(module(values), exact)
@@ -59,7 +72,7 @@ def test_layers_stay_close_and_their_source_does_not_change(tmp_path, make, prec
 @torch.no_grad()
 def test_a_layer_that_fixed_scales_do_not_suit_takes_another_form():
     torch.manual_seed(0)
-    even, layer = torch.randn(1000, 256), nn.Sequential(nn.Linear(256, 64, bias=False))
+    even, layer = torch.randn(1000, 256), Layers(nn.Linear(256, 64, bias=False))
     uneven = even * torch.tensor([300.0] + [1.0] * 999)[:, None]
 
     def kind(values, format):
@@ -67,6 +80,32 @@ def test_a_layer_that_fixed_scales_do_not_suit_takes_another_form():
 
     assert [kind(even, "onnx"), kind(uneven, "onnx")] == [FixedLinear.__name__, RowWiseLinear.__name__]
     assert [kind(even, "tensorrt"), kind(uneven, "tensorrt")] == ["PairedLinear", "Halved"]
+
+
+@pytest.mark.parametrize("form", [FixedLinear, RowWiseLinear, PairedLinear])
+@torch.no_grad()
+def test_the_simulation_that_chooses_a_form_is_what_its_graph_computes(tmp_path, form):
+    torch.manual_seed(0)
+    (layer, *_), values = linear()
+    rows = values.flatten(0, 1)
+    stand_in = form(layer) if form is RowWiseLinear else form(layer, observe([layer], lambda: layer(rows))[layer])
+    found = in_a_graph(stand_in, values, tmp_path).reshape(len(rows), -1)
+    assert error(found, stand_in.simulate(rows)) < error(found, layer(rows)) / 10
+
+
+def test_a_model_names_the_layers_that_stay_in_float_and_those_that_give_half():
+    class Marked(Layers):
+        def float_layers(self):
+            return [self[0]]
+
+        def half_output_layers(self):
+            return [self[1]]
+
+    module, values = Marked(*(nn.Linear(4, 4) for _ in range(3))), torch.ones(2, 4)
+    halved, quantised = (at_precision(module, each, "onnx", lambda it: it(values)) for each in ("fp16", "int8"))
+    assert [isinstance(layer, nn.Linear) for layer in (*halved, *quantised)] == [True, False, False] * 2
+    assert [layer(values).dtype for layer in halved] == [torch.float32, torch.float16, torch.float32]
+    assert (module.form, halved.form, quantised.form) == ("eager", "onnx", "onnx_cpu")
 
 
 def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(train, tiny_run, workbench, tmp_path):

@@ -5,6 +5,8 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 import fsod_deploy
 from fsod_deploy import FsodError
@@ -15,13 +17,20 @@ from fsod_deploy.runtime.preprocessing import preprocess
 from tests.training.support import small_detic
 
 
+class NoTransfers(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function not in (torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor)
+        assert all(each.is_meta for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)), function
+        return function(*args, **kwargs or {})
+
+
 @pytest.fixture(scope="module", params=["owl", "detic"])
 def run(request, train, tmp_path_factory):
     return train(**small_detic(tmp_path_factory.mktemp("replay")) if request.param == "detic" else {})
 
 
 @torch.no_grad()
-def test_it_gives_the_eager_answer_and_never_reads_a_value_on_the_host(run, workbench, monkeypatch):
+def test_it_gives_the_eager_answer_and_no_value_passes_through_the_host(run, workbench, monkeypatch):
     detector, path = fsod_deploy.load(run, device="cpu"), workbench.parent / "images" / "test-00.jpg"
     image = preprocess(path, detector.network.canvas)
     inputs = trunk_inputs([image], torch.device("cpu"))
@@ -34,8 +43,12 @@ def test_it_gives_the_eager_answer_and_never_reads_a_value_on_the_host(run, work
     # A meta tensor has no values, so any step that needs one raises.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which does not know that device
     blind = CudaGraphRunner(detector.network.to("meta"), detector.candidates, half=False)
-    shapes = {name: tensor.shape for name, tensor in blind.static_pass(*(each.to("meta") for each in inputs)).items()}
+    inputs = [each.to("meta") for each in inputs]
+    blind.static_pass(*inputs)  # as in the warm-up, which sends the constants
+    with NoTransfers():
+        shapes = {name: tensor.shape for name, tensor in blind.static_pass(*inputs).items()}
     assert shapes == {name: array.shape for name, array in arrays.items()}
+    assert detector.network.trunk.form == detector.network.head.form == "eager"
 
 
 def test_half_precision_is_refused_where_it_cannot_run(tiny_run, tmp_path):

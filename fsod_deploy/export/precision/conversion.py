@@ -1,4 +1,4 @@
-"""A copy of a trunk or a head whose layers record another precision when they are traced."""
+"""A copy of a trunk or a head whose layers export in another precision."""
 
 import copy
 from collections.abc import Callable
@@ -6,8 +6,10 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import FrozenBatchNorm2d
 
+from ...models import Exportable
 from .calibration import Seen, observe
 from .half import Halved
 from .int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
@@ -20,27 +22,29 @@ _LEAST_CHANNELS = 16
 _LEAST_PATCH = 16
 
 
-def at_precision(module: nn.Module, precision: str, format: str, show: Callable[[nn.Module], object]) -> nn.Module:
+def at_precision(module: Exportable, precision: str, format: str, show: Callable[[nn.Module], object]) -> Exportable:
     """`module` does not change, and lends the tensors that stay FP32. `show` runs its copy on some images."""
-    twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
-    _replace_patch_embeddings(twin)
-    if precision == "fp32":
-        return twin
+    twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
+    floats, half_outputs = set(twin.float_layers()), set(twin.half_output_layers())
     _fold_norms(twin)
-    layers = [
-        (parent, name, layer)
-        for parent in twin.modules()
-        for name, layer in parent.named_children()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and not getattr(layer, "keep_float", False)
-    ]
+    for parent, name, layer in _layers(twin):
+        if isinstance(layer, nn.Conv2d) and layer not in floats and _is_patch_embedding(layer):
+            setattr(parent, name, _Patchwise(layer))
+    layers = [(parent, name, layer) for parent, name, layer in _layers(twin) if layer not in floats]
     fixed = [layer for *_, layer in layers if precision == "int8" and _suits_integers(layer)]
     seen = observe(fixed, lambda: show(twin)) if fixed else {}
     for parent, name, layer in layers:
-        if precision == "int8" and format == "onnx":
-            setattr(parent, name, _for_onnx_runtime(layer, seen.get(layer)))
-        else:
-            setattr(parent, name, _for_a_gpu(layer, seen.get(layer)))
-    return twin
+        if precision == "fp16":
+            setattr(parent, name, Halved(layer, half_output=layer in half_outputs))
+        elif precision == "int8":
+            setattr(parent, name, (_for_onnx_runtime if format == "onnx" else _for_tensorrt)(layer, seen.get(layer)))
+    return twin.in_form("onnx_cpu" if (precision, format) == ("int8", "onnx") else "onnx")
+
+
+def _layers(module: nn.Module) -> list[tuple[nn.Module, str, nn.Linear | nn.Conv2d]]:
+    """Each convolution and linear layer, after its parent and its name there."""
+    children = ((parent, *child) for parent in module.modules() for child in parent.named_children())
+    return [(parent, name, layer) for parent, name, layer in children if isinstance(layer, nn.Linear | nn.Conv2d)]
 
 
 def _suits_integers(layer: nn.Linear | nn.Conv2d) -> bool:
@@ -48,10 +52,10 @@ def _suits_integers(layer: nn.Linear | nn.Conv2d) -> bool:
 
 
 @torch.no_grad()
-def _error(stand_in: nn.Module, layer: nn.Module, seen: Seen) -> float:
+def _error(stand_in: FixedLinear | RowWiseLinear | PairedLinear, layer: nn.Module, seen: Seen) -> float:
     rows = torch.cat(seen.rows)
     exact = layer(rows)
-    return float((stand_in(rows) - exact).norm() / exact.norm().clamp(min=1e-12))
+    return float((stand_in.simulate(rows) - exact).norm() / exact.norm().clamp(min=1e-12))
 
 
 def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
@@ -63,16 +67,13 @@ def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Mod
     return fixed if _error(fixed, layer, seen) <= max(_error(row_wise, layer, seen), _MOST_ERROR) else row_wise
 
 
-def _for_a_gpu(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
+def _for_tensorrt(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
     if seen is None:
         return Halved(layer)
     if isinstance(layer, nn.Conv2d):
         return PairedConvolution(layer, seen)
     paired = PairedLinear(layer, seen)
-    if _error(paired, layer, seen) <= _MOST_ERROR:
-        return paired
-    vars(layer)["stays_half"] = False  # its neighbours give FP32
-    return Halved(layer)
+    return paired if _error(paired, layer, seen) <= _MOST_ERROR else Halved(layer)
 
 
 def _fold_norms(module: nn.Module) -> None:
@@ -80,9 +81,8 @@ def _fold_norms(module: nn.Module) -> None:
     for parent in list(module.modules()):
         for (_, layer), (name, norm) in pairwise(list(parent.named_children())):
             if isinstance(layer, nn.Conv2d) and isinstance(norm, FrozenBatchNorm2d):
-                scale: Tensor = norm.weight * (norm.running_var + norm.eps).rsqrt()
-                layer.weight = nn.Parameter(layer.weight.detach() * scale[:, None, None, None])
-                layer.bias = nn.Parameter(norm.bias - norm.running_mean * scale)
+                statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+                layer.weight, layer.bias = fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
                 setattr(parent, name, nn.Identity())
 
 
@@ -96,14 +96,11 @@ class _Patchwise(nn.Module):
         self.product.weight, self.product.bias = nn.Parameter(layer.weight.detach().flatten(1)), layer.bias  # type: ignore[assignment]
 
     def forward(self, images: Tensor) -> Tensor:
-        side, (channels, height, width) = self._side, map(int, images.shape[1:])
+        side, (_, channels, height, width) = self._side, images.shape
         cut = images.reshape(-1, channels, height // side, side, width // side, side).permute(0, 2, 4, 1, 3, 5)
         patches = self.product(cut.reshape(-1, channels * side * side))
-        return patches.reshape(-1, height // side, width // side, int(patches.shape[1])).permute(0, 3, 1, 2)
+        return patches.reshape(-1, height // side, width // side, patches.shape[1]).permute(0, 3, 1, 2)
 
 
-def _replace_patch_embeddings(module: nn.Module) -> None:
-    for parent in list(module.modules()):
-        for name, layer in parent.named_children():
-            if isinstance(layer, nn.Conv2d) and layer.stride == layer.kernel_size and layer.stride[0] >= _LEAST_PATCH:
-                setattr(parent, name, _Patchwise(layer))
+def _is_patch_embedding(layer: nn.Conv2d) -> bool:
+    return layer.stride == layer.kernel_size and layer.stride[0] >= _LEAST_PATCH

@@ -2,13 +2,15 @@
 
 Most layers have fixed ranges, from some images. A linear layer that those do not suit gives each row of its input
 (one token or box) its own range at run time, which is slower.
+
+A `forward` only records ONNX operators for the exporter. `simulate` computes what they will give.
 """
 
 from typing import Any
 
 import torch
-from onnx import TensorProto
 from torch import Tensor, nn
+from torch.onnx.ops import symbolic
 
 from .calibration import Seen
 
@@ -27,17 +29,13 @@ def bias_of(layer: nn.Linear | nn.Conv2d) -> Tensor:
     return layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.detach()
 
 
-class _IntegerProduct(torch.autograd.Function):
-    """Rows [N, I] of at least zero, in units of `steps` [N], times int8 weights [I, O]."""
+def quantise(values: Tensor, step: Tensor, zero: Tensor | None = None, axis: int = 1) -> Tensor:
+    dtype = torch.uint8 if zero is None else zero.dtype
+    return symbolic("QuantizeLinear", (values, step, zero), {"axis": axis}, dtype=dtype, shape=values.shape)
 
-    @staticmethod
-    def forward(context: Any, rows: Tensor, steps: Tensor, weight: Tensor) -> Tensor:
-        return (rows / steps[:, None]).round() @ weight.float()
 
-    @staticmethod
-    def symbolic(graph: Any, rows: Any, steps: Any, weight: Any) -> Any:
-        product = graph.op("MatMulInteger", graph.op("QuantizeLinear", rows, steps, axis_i=0), weight)
-        return graph.op("Cast", product, to_i=TensorProto.FLOAT)
+def dequantise(integers: Tensor, step: Tensor, zero: Tensor, axis: int = 1) -> Tensor:
+    return symbolic("DequantizeLinear", (integers, step, zero), {"axis": axis}, dtype=step.dtype, shape=integers.shape)
 
 
 class RowWiseLinear(nn.Module):
@@ -50,29 +48,21 @@ class RowWiseLinear(nn.Module):
         self.bias = nn.Buffer(bias_of(layer))
 
     def forward(self, values: Tensor) -> Tensor:
-        between = [int(size) for size in values.shape[1:-1]]
-        rows = values.reshape(-1, int(values.shape[-1]))
+        rows, lowest, steps = self._ranged(values.flatten(0, -2))
+        operands = quantise(rows, steps.flatten(), axis=0), self.weight
+        product = symbolic("MatMulInteger", operands, dtype=torch.int32, shape=(rows.shape[0], len(self.bias)))
+        return self._scaled(product.float(), lowest, steps).reshape(-1, *values.shape[1:-1], len(self.bias))
+
+    def simulate(self, values: Tensor) -> Tensor:
+        rows, lowest, steps = self._ranged(values)
+        return self._scaled((rows / steps).round() @ self.weight.float(), lowest, steps)
+
+    def _ranged(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         lowest = rows.amin(dim=1, keepdim=True)
-        steps = (rows.amax(dim=1, keepdim=True) - lowest).clamp(min=1e-12) / _LARGEST_INPUT
-        product = _IntegerProduct.apply(rows - lowest, steps.flatten(), self.weight)
-        result = torch.addmm(product * self.weight_steps * steps + self.bias, lowest, self.sums)
-        return result.reshape(-1, *between, len(self.bias))
+        return rows - lowest, lowest, (rows.amax(dim=1, keepdim=True) - lowest).clamp(min=1e-12) / _LARGEST_INPUT
 
-
-class _FixedProduct(torch.autograd.Function):
-    """Values from 0 to 255 times int8 weights [I, O] in units of `steps` [O], plus a bias, in one kernel."""
-
-    @staticmethod
-    def forward(context: Any, values: Tensor, one: Tensor, weight: Tensor, steps: Tensor, bias: Tensor) -> Tensor:
-        return values.round().clamp(0, _LARGEST_INPUT) @ weight.float() * steps + bias
-
-    @staticmethod
-    def symbolic(graph: Any, values: Any, one: Any, weight: Any, steps: Any, bias: Any) -> Any:
-        integers = graph.op("QuantizeLinear", values, one)
-        zeros = [graph.op("Constant", value_t=torch.zeros((), dtype=kind)) for kind in (torch.uint8, torch.int8)]
-        result = graph.op("com.microsoft::MatMulIntegerToFloat", integers, weight, one, steps, *zeros, bias)
-        sizes = [*values.type().varyingSizes()[:-1], bias.type().sizes()[0]] if values.type().dim() else None
-        return result.setType(values.type().with_sizes(sizes))
+    def _scaled(self, product: Tensor, lowest: Tensor, steps: Tensor) -> Tensor:
+        return torch.addmm(product * self.weight_steps * steps + self.bias, lowest, self.sums)
 
 
 class FixedLinear(nn.Module):
@@ -91,37 +81,31 @@ class FixedLinear(nn.Module):
         self.bias = nn.Buffer((exact - weight.double() @ (mean * self.gain + self.shift).double() * steps).float())
 
     def forward(self, values: Tensor) -> Tensor:
-        return _FixedProduct.apply(values * self.gain + self.shift, self.one, self.weight, self.steps, self.bias)
+        integers = quantise(values * self.gain + self.shift, self.one)
+        operands = integers, self.weight, self.one, self.steps, None, None, self.bias
+        shape = (*values.shape[:-1], len(self.bias))
+        return symbolic("com.microsoft::MatMulIntegerToFloat", operands, dtype=values.dtype, shape=shape, version=1)
 
-
-class _IntegerConvolution(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, values: Tensor, settings: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-        _, _, weight, *_ = tensors
-        return nn.functional.conv2d(values, weight.float(), None, *settings) * 0  # only its shape is traced
-
-    @staticmethod
-    def symbolic(graph: Any, values: Any, settings: tuple[Any, ...], *tensors: Any) -> Any:
-        stride, padding = settings
-        given, taken = tensors[:2], tensors[5:7]
-        integers = graph.op("QuantizeLinear", values, *given)
-        result = graph.op("QLinearConv", integers, *tensors, strides_i=stride, pads_i=padding * 2)
-        return graph.op("DequantizeLinear", result, *taken)
+    def simulate(self, values: Tensor) -> Tensor:
+        integers = (values * self.gain + self.shift).round().clamp(0, _LARGEST_INPUT)
+        return integers @ self.weight.float() * self.steps + self.bias
 
 
 class QuantisedConvolution(nn.Module):
     def __init__(self, layer: nn.Conv2d, seen: Seen) -> None:
         super().__init__()
         weight, steps = integer_weights(layer.weight, _LARGEST_WEIGHT)
-        given, taken = _unsigned(seen.lowest.min(), seen.highest.max()), _unsigned(*seen.output_range)
-        bias = (bias_of(layer) / (given[0] * steps)).round().clamp(-(2**30), 2**30).int()
-        self._settings = layer.stride, layer.padding
-        # QLinearConv's inputs after the first, in order.
-        for index, tensor in enumerate((*given, weight, steps, torch.zeros_like(steps).to(torch.int8), *taken, bias)):
-            self.register_buffer(str(index), tensor)
+        self._layer = layer  # it gives the output's shape, and is left out of the graph
+        self._weight = weight, steps, torch.zeros_like(steps, dtype=torch.int8)
+        self._input, self._output = _unsigned(seen.lowest.min(), seen.highest.max()), _unsigned(*seen.output_range)
+        self._bias = (bias_of(layer) / (self._input[0] * steps)).round().clamp(-(2**30), 2**30).int()
 
     def forward(self, values: Tensor) -> Tensor:
-        return _IntegerConvolution.apply(values, self._settings, *self.buffers())
+        layer: Any = self._layer
+        operands = quantise(values, *self._input), *self._input, *self._weight, *self._output, self._bias
+        settings = {"strides": layer.stride, "pads": layer.padding * 2, "dilations": layer.dilation}
+        integers = symbolic("QLinearConv", operands, settings, dtype=torch.uint8, shape=layer(values).shape)
+        return dequantise(integers, *self._output)
 
 
 def _unsigned(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .graph import fixed_shape, in_float, keep_float
+from .graph import in_float
 from .pyramid import CHANNELS, STRIDES
 
 # Fresh outputs start at a probability of 1%, so that the background does not swamp the first steps.
@@ -41,8 +41,8 @@ class CenterNet(nn.Module):
         self.bbox_tower = nn.Sequential()
         for _ in range(4):
             self.bbox_tower.extend([nn.Conv2d(CHANNELS, CHANNELS, 3, 1, 1), nn.GroupNorm(32, CHANNELS), nn.ReLU()])
-        self.agn_hm = keep_float(nn.Conv2d(CHANNELS, 1, 3, 1, 1))
-        self.bbox_pred = keep_float(nn.Conv2d(CHANNELS, 4, 3, 1, 1))
+        self.agn_hm = nn.Conv2d(CHANNELS, 1, 3, 1, 1)
+        self.bbox_pred = nn.Conv2d(CHANNELS, 4, 3, 1, 1)
         self.scales = nn.ModuleList(nn.ParameterDict({"scale": nn.Parameter(torch.ones(1))}) for _ in STRIDES)
 
     def initialise(self) -> None:
@@ -59,9 +59,8 @@ class CenterNet(nn.Module):
         """Heat logits [B, L], and distances [B, L, 4] to the left, top, right and bottom, in strides."""
         heatmap, distances = [], []
         for level, scales in zip(levels, self.scales, strict=True):
-            _, rows, columns = fixed_shape(level)
             tower = self.bbox_tower(level)
-            heatmap.append(in_float(self.agn_hm, tower).reshape(-1, rows * columns))
+            heatmap.append(in_float(self.agn_hm, tower).flatten(1))
             scaled = in_float(self.bbox_pred, tower) * scales.get_parameter("scale")
-            distances.append(scaled.reshape(-1, 4, rows * columns))
+            distances.append(scaled.flatten(2))
         return torch.cat(heatmap, 1), torch.cat(distances, 2).relu().transpose(1, 2)

@@ -1,16 +1,16 @@
 """Detic's head: a cascade of three stages, each of which classifies its boxes and refines them for the next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..interface import NMS_CONVERGED, Features, Head, Loss, Predictions
+from ..interface import NMS_CONVERGED, Features, Form, Head, Loss, Predictions
 from ..targets import Target
 from .boxes import apply_deltas, clip, get_deltas, is_empty
 from .classifier import VECTOR_LENGTH, Classifier
-from .graph import fixed_shape, in_float, keep_float
+from .graph import in_float
 from .matching import match, sample
 from .pooling import BINS, pool
 from .pyramid import CHANNELS, POOLED_LEVELS
@@ -27,9 +27,9 @@ class Stage(nn.Module):
         super().__init__()
         self.fc1 = nn.Linear(_POOLED, _HIDDEN)
         self.fc2 = nn.Linear(_HIDDEN, _HIDDEN)
-        self.projection = keep_float(nn.Linear(_HIDDEN, VECTOR_LENGTH))
+        self.projection = nn.Linear(_HIDDEN, VECTOR_LENGTH)
         self.box_hidden = nn.Linear(_HIDDEN, _HIDDEN)
-        self.box_output = keep_float(nn.Linear(_HIDDEN, 4))
+        self.box_output = nn.Linear(_HIDDEN, 4)
 
     def initialise(self) -> None:
         for layer in (self.fc1, self.fc2, self.projection, self.box_hidden):
@@ -68,20 +68,23 @@ class DeticHead(Head):
     def stages(self) -> list[Stage]:
         return [stage for stage in self.cascade if isinstance(stage, Stage)]
 
+    def float_layers(self) -> Iterable[nn.Module]:
+        return [layer for stage in self.stages for layer in (stage.projection, stage.box_output)]
+
     def logits(self, stage: Stage, box_features: Tensor) -> Tensor:
         return in_float(self.classifier, in_float(stage.projection, box_features))
 
     def forward(self, features: Features) -> Predictions:
         boxes = features["proposals"]
-        count, _ = fixed_shape(boxes)
+        count = boxes.shape[1]
         probs = []
         for index, stage in enumerate(self.stages):
-            box_features = stage.box_head(_pool(features, boxes))
+            box_features = stage.box_head(_pool(features, boxes, self.form))
             probs.append(self.logits(stage, box_features).sigmoid())
             deltas = stage.deltas(box_features).reshape(-1, count, 4)
             boxes = clip(apply_deltas(boxes, deltas, index), features["bounds"][:, None])
         mean = sum(probs[1:], probs[0]) / float(len(probs))
-        scores = mean.reshape(-1, count, *fixed_shape(mean)) * features["proposal_scores"][..., None]
+        scores = mean.reshape(-1, count, mean.shape[1]) * features["proposal_scores"][..., None]
         return Predictions(boxes, scores.sqrt(), features[NMS_CONVERGED])
 
     def proposals(self, features: Features) -> Tensor:
@@ -143,8 +146,8 @@ def make_stages() -> list[Stage]:
     return [Stage() for _ in range(_STAGES)]
 
 
-def _pool(features: Features, boxes: Tensor) -> Tensor:
-    return pool([features[name] for name in POOLED_LEVELS], boxes)
+def _pool(features: Features, boxes: Tensor, form: Form = "eager") -> Tensor:
+    return pool([features[name] for name in POOLED_LEVELS], boxes, form)
 
 
 def _box_features(stage: Stage, index: int, examples: Sequence[Features], sampled: Sequence[_Sampled]) -> Tensor:

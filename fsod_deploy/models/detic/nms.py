@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import nms
 
-from .graph import constant, fixed_shape
+from .graph import constant
 
 
 def exact_nms(boxes: Tensor, eligible: Tensor, iou: float) -> Tensor:
@@ -23,7 +23,7 @@ def fixed_point_nms(boxes: Tensor, eligible: Tensor, iou: float, rounds: int) ->
     Each round keeps the boxes that no better, kept box overlaps. A box depends on better ones only, so all
     that come before the first change are final.
     """
-    count, _ = fixed_shape(boxes)
+    count = boxes.shape[1]
     x1, y1, x2, y2 = boxes.split([1] * 4, dim=2)  # each [B, N, 1]
     width = (torch.minimum(x2, x2.transpose(1, 2)) - torch.maximum(x1, x1.transpose(1, 2))).relu()
     height = (torch.minimum(y2, y2.transpose(1, 2)) - torch.maximum(y1, y1.transpose(1, 2))).relu()

@@ -1,15 +1,14 @@
 """RoIAlign from p3 to p5, with adaptive sampling: the kernel of torchvision, and two ways by matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 import torchvision  # noqa: F401  (registers its operators)
 from torch import Tensor, nn
 
-from ..static import is_static
-from ..tracing import is_cpu_graph
-from .graph import constant, fixed_shape
+from ..interface import Form
+from .graph import constant
 from .pyramid import STRIDES
 
 BINS = 7
@@ -18,17 +17,17 @@ BINS = 7
 _NEARBY_SAMPLES = 5
 # Boxes per matrix product. This bounds the largest intermediate: 37 MB per image at 640 x 640.
 _CHUNK = 64
-# Boxes that share one size of window. Few, so that their windows stay in the processor's cache.
-_WINDOW_CHUNK = 16
+# Boxes that share one size of window. More would leave the processor's cache, and fewer would slow the export.
+_WINDOW_CHUNK = 32
 # Up to this many cells a side, as in training on crops, the products' backward pass is faster than the kernel's.
 _SMALL_MAP = 32
 
 
-def pool(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
+def pool(levels: Sequence[Tensor], boxes: Tensor, form: Form = "eager") -> Tensor:
     """From three maps [B, D, rows, columns] and boxes [B, R, 4] to [B, R, D, 7, 7]."""
-    if is_cpu_graph():
+    if form == "onnx_cpu":
         return pool_by_windows(levels, boxes)
-    if is_static() or (levels[0].requires_grad and max(levels[0].shape[2:]) <= _SMALL_MAP):
+    if form != "eager" or (levels[0].requires_grad and max(levels[0].shape[2:]) <= _SMALL_MAP):
         return pool_by_products(levels, boxes)
     return pool_by_kernel(levels, boxes)
 
@@ -55,20 +54,20 @@ def pool_by_kernel(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
 
 def pool_by_products(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
     """Bilinear weights separate by axis: one product sums over a map's rows, and another over its columns."""
-    count, _ = fixed_shape(boxes)
-    if not count:
+    if not boxes.shape[1]:
         return pool_by_kernel(levels, boxes)
-    chunks = [min(_CHUNK, count - first) for first in range(0, count, _CHUNK)]
-    homes = level_of(boxes)[..., None]
+    homes = level_of(boxes)
+    low, high, extent, _ = _on_own_level(levels, boxes, homes)
+    cells = constant(np.arange(max(levels[0].shape[2:]), dtype=np.float32), boxes)
+    across, down = _axis_weights(low, high, extent, cells).split([1, 1], dim=2)  # each [B, R, 1, 7, cells]
     by_level = []
     for index, level in enumerate(levels):
-        depth, rows, columns = fixed_shape(level)
-        x1, y1, x2, y2 = (boxes / float(STRIDES[index]) - 0.5).split([1] * 4, dim=2)
-        down = _axis_weights(y1, y2, _numbers(rows, y1), float(rows)) * (homes == float(index)).float()
-        across = _axis_weights(x1, x2, _numbers(columns, x1), float(columns))[:, :, None]
+        _, depth, rows, columns = level.shape
         flat = level.permute(0, 2, 3, 1).reshape(-1, rows, columns * depth)
+        own = down[..., :rows] * (homes == float(index)).float()[..., None, None]
         pieces = []
-        for size, some_down, some_across in zip(chunks, down.split(chunks, 1), across.split(chunks, 1), strict=True):
+        for some_down, some_across in zip(own.split(_CHUNK, 1), across[..., :columns].split(_CHUNK, 1), strict=True):
+            size = some_down.shape[1]
             strips = some_down.reshape(-1, size * BINS, rows) @ flat
             pieces.append(some_across @ strips.reshape(-1, size, BINS, columns, depth))
         by_level.append(torch.cat(pieces, 1))
@@ -80,56 +79,65 @@ def pool_by_windows(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
 
     Boxes are sorted by size and taken in chunks. A chunk's largest box sets its windows' size, so shapes vary.
     """
-    count, _ = fixed_shape(boxes)
-    depths, rows, columns = np.array([fixed_shape(level) for level in levels]).T
-    depth, cells = int(depths[0]), rows * columns
-    table = torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2).reshape(-1, depth)
-    facts = np.stack([STRIDES[: len(levels)], columns, rows, cells.cumsum() - cells], 1).astype(np.float32)
-    stride, extent, start = constant(facts, boxes)[level_of(boxes)[..., 0].long()].split([1, 2, 1], dim=2)
-    low, high = (boxes / stride - 0.5).split([2, 2], dim=2)  # each x, y
+    (batch, count, _), depth = boxes.shape, levels[0].shape[1]
+    table = torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2)  # [B, cells of all levels, D]
+    image = torch.arange(batch, device=boxes.device)[:, None]
+    low, high, extent, start = _on_own_level(levels, boxes, level_of(boxes))
     first, last = (torch.minimum(edge.floor().relu(), extent - 1.0) for edge in (low, high + 1.0))
     spans = (last - first).relu() + 1.0
-    spans = torch.where(spans > 0, spans, torch.ones_like(spans))  # for a box that is not finite
+    spans = torch.where(spans > 0, spans, 1.0)  # for a box that is not finite
 
     order = spans.sum(2).topk(count, dim=1).indices
-    fields = torch.cat([low, high, first, spans, extent, start], 2)
-    fields = fields.gather(1, order[..., None].expand(-1, -1, 11))
-    image = (torch.arange(boxes.shape[0], device=boxes.device) * int(cells.sum()))[:, None, None, None]
-    pieces = []
-    for chunk in fields.split([min(_WINDOW_CHUNK, count - done) for done in range(0, count, _WINDOW_CHUNK)], 1):
-        x1, y1, x2, y2, left, top, wide, tall, width, height, start = chunk.split([1] * 11, dim=2)
-        down, ys = _window(y1, y2, top, tall, height)
-        across, xs = _window(x1, x2, left, wide, width)
-        places = ((start + ys * width)[..., None] + xs[:, :, None]).long() + image
-        windows = nn.functional.embedding(places.clamp(min=0), table)  # [B, boxes, rows, columns, D]
-        strips = (down @ windows.flatten(3)).reshape(boxes.shape[0], int(chunk.shape[1]), BINS, -1, depth)
-        pieces.append(across[:, :, None] @ strips)
-    back = (
-        order.topk(count, dim=1, largest=False).indices
-        + torch.arange(boxes.shape[0], device=boxes.device)[:, None] * count
-    )
+    fields = torch.cat([low, high, extent, first, spans, start], 2).gather(1, order[..., None].expand(-1, -1, 11))
+    offsets, table = (image * table.shape[1])[..., None], table.reshape(-1, depth)
+    pieces = [piece for chunk in fields.split(_CHUNK, 1) for piece in _pool_sorted(table, offsets, chunk)]
+    back = order.topk(count, dim=1, largest=False).indices + image * count
     pooled = nn.functional.embedding(back, torch.cat(pieces, 1).reshape(-1, BINS * BINS * depth))
     return pooled.reshape(-1, count, BINS, BINS, depth).permute(0, 1, 4, 2, 3)
 
 
-def _window(low: Tensor, high: Tensor, first: Tensor, spans: Tensor, cells: Tensor) -> tuple[Tensor, Tensor]:
-    """Along one axis: the weights [B, R, 7, W] of the W cells from `first` on, and those cells [B, R, W]."""
-    numbers = first + torch.arange(spans.max().long(), device=low.device).float()  # type: ignore[call-overload]
-    weights = _axis_weights(low, high, numbers[:, :, None, None], cells[..., None, None])
-    return weights, torch.minimum(numbers, cells - 1.0)
+def _pool_sorted(table: Tensor, offsets: Tensor, fields: Tensor) -> Iterator[Tensor]:
+    """[B, boxes, 7, 7, D] for each few boxes in turn. `offsets` [B, 1, 1] are the images' first rows of `table`."""
+    low, high, extent, first, spans, start = fields.split([2, 2, 2, 2, 2, 1], dim=2)
+    spans = spans.long()
+    cells = first[..., None] + _steps(spans).float()  # [B, R, 2, longest span]
+    across, down = _axis_weights(low, high, extent, cells[..., None, None, :]).split([1, 1], dim=2)
+    xs, ys = torch.minimum(cells, extent[..., None] - 1.0).unbind(2)
+    columns = xs.long().clamp(min=0)[:, :, None]
+    rows = ((start + ys * extent[..., :1]).long().clamp(min=0) + offsets)[..., None]
+    chunks = (each.split(_WINDOW_CHUNK, 1) for each in (*spans.unbind(2), across, down[:, :, 0], columns, rows))
+    for widths, heights, across, down, columns, rows in zip(*chunks, strict=True):
+        # Slices would do the same, but `torch.export` takes far longer to reason about their sizes.
+        xs, ys = _steps(widths), _steps(heights)
+        places = rows.index_select(2, ys) + columns.index_select(3, xs)
+        windows = nn.functional.embedding(places, table)  # [B, boxes, rows, columns, D]
+        strips = down.index_select(3, ys) @ windows.flatten(3)
+        yield across.index_select(4, xs) @ strips.unflatten(3, windows.shape[3:])
 
 
-def _numbers(count: int, beside: Tensor) -> Tensor:
-    return constant(np.arange(count, dtype=np.float32), beside)
+def _steps(spans: Tensor) -> Tensor:
+    """0, 1, ... for the longest of them. In an exported graph, its length comes with the data."""
+    return torch.arange(spans.max().item(), device=spans.device)
 
 
-def _axis_weights(low: Tensor, high: Tensor, cell: Tensor, cells: Tensor | float) -> Tensor:
-    """Each `cell`'s share [B, R, 7, W] in each bin, for box edges [B, R, 1] on an axis of `cells`.
+def _on_own_level(levels: Sequence[Tensor], boxes: Tensor, homes: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """In cells, as x, y [B, R, 2]: each box's corners and its level's size. Then that level's first cell [B, R, 1]."""
+    rows, columns = np.array([level.shape[2:] for level in levels]).T
+    cells = rows * columns
+    facts = np.stack([STRIDES[: len(levels)], columns, rows, cells.cumsum() - cells], 1).astype(np.float32)
+    stride, extent, start = nn.functional.embedding(homes[..., 0].long(), constant(facts, boxes)).split([1, 2, 1], 2)
+    low, high = (boxes / stride - 0.5).split([2, 2], dim=2)
+    return low, high, extent, start
+
+
+def _axis_weights(low: Tensor, high: Tensor, extent: Tensor, cell: Tensor) -> Tensor:
+    """Each `cell`'s share [B, R, 2, 7, W] in each bin along x and y, for corners [B, R, 2] on a map of size `extent`.
 
     Going by cell, and looking only at the samples near it, makes the cost the same for a box of any size.
     """
-    size = ((high - low) / float(BINS))[..., None, None]  # the axes are B, R, bin, nearby sample, cell
-    start = low[..., None, None] + size * constant(np.arange(BINS, dtype=np.float32)[:, None, None], low)
+    low, high, extent = (each.reshape(*each.shape, 1, 1, 1) for each in (low, high, extent))
+    size = (high - low) / float(BINS)  # the axes are B, R, x or y, bin, nearby sample, cell
+    start = low + size * constant(np.arange(BINS, dtype=np.float32)[:, None, None], low)
     samples = size.ceil()
     divisor = samples.clamp(min=1.0)
     spacing = size / divisor
@@ -137,6 +145,6 @@ def _axis_weights(low: Tensor, high: Tensor, cell: Tensor, cells: Tensor | float
     first = ((cell - 1.0 - start) / spacing.clamp(min=0.25) - 0.5).floor().relu()
     sample = first + constant(np.arange(_NEARBY_SAMPLES, dtype=np.float32)[:, None], low)
     place = start + (sample + 0.5) * spacing
-    counts = (sample < samples) & (place >= -1.0) & (place <= cells)
-    share = (1.0 - (place.relu().clamp(max=cells - 1.0) - cell).abs()).relu()
-    return (share * counts.float()).sum(3) / divisor[:, :, 0]
+    counts = (sample < samples) & (place >= -1.0) & (place <= extent)
+    share = (1.0 - (torch.minimum(place.relu(), extent - 1.0) - cell).abs()).relu()
+    return (share * counts.float()).sum(4) / divisor[..., 0]

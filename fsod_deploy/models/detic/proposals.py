@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..static import is_static
 from .centernet import Cells
-from .graph import constant, fixed_shape
+from .graph import constant
 from .nms import exact_nms, fixed_point_nms
 
 _LEAST_HEAT = math.log(1e-4 / (1 - 1e-4))
@@ -32,19 +31,22 @@ class Proposals(NamedTuple):
     nms_converged: Tensor  # [B, 1]
 
 
-def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits) -> Proposals:
-    """R is `limits.proposals`, or the number of candidates where a tiny canvas has fewer."""
-    heatmap, chosen = _candidates(heatmap, cells, limits)
-    (count,) = fixed_shape(heatmap)
+def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits, *, static: bool = False) -> Proposals:
+    """R is `limits.proposals`, or the number of candidates where a tiny canvas has fewer.
+
+    With `static`, no shape depends on the data, and NMS has a fixed number of rounds.
+    """
+    heatmap, chosen = _candidates(heatmap, cells, limits, static)
+    count = heatmap.shape[1]
     boxes = _rows(_boxes(distances, cells), chosen)
     eligible = (heatmap > _LEAST_HEAT).float()
-    if is_static():
+    if static:
         kept, changed = fixed_point_nms(boxes, eligible, _NMS_IOU, limits.rounds)
     else:
         kept, changed = exact_nms(boxes, eligible, _NMS_IOU), torch.zeros_like(eligible)
 
     priority = constant(np.arange(count, 0, -1, dtype=np.float32), heatmap)
-    taken, rows = _best(kept * priority, limits.proposals)
+    taken, rows = _best(kept * priority, limits.proposals, static)
     used = (taken > 0).float()
     # Changes after the last proposal cannot alter the answer.
     nms_converged = ((changed * priority).amax(1, keepdim=True) < taken[:, -1:].clamp(min=1.0)).float()
@@ -53,16 +55,16 @@ def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits) ->
     )
 
 
-def _candidates(heatmap: Tensor, cells: Cells, limits: Limits) -> tuple[Tensor, Tensor]:
+def _candidates(heatmap: Tensor, cells: Cells, limits: Limits, static: bool) -> tuple[Tensor, Tensor]:
     """The heatmap and the number of the best cells, each [B, N], best first."""
     values, numbers, first = [], [], 0
     for rows, columns in cells.shapes:
         order = constant(first + _shuffled(rows * columns), heatmap)
-        best, places = _best(heatmap.index_select(1, order), limits.per_level)
+        best, places = _best(heatmap.index_select(1, order), limits.per_level, static)
         values.append(best)
         numbers.append(order[places])
         first += rows * columns
-    best, places = _best(torch.cat(values, 1), limits.candidates)
+    best, places = _best(torch.cat(values, 1), limits.candidates, static)
     return best, torch.cat(numbers, 1).gather(1, places)
 
 
@@ -76,10 +78,10 @@ def _shuffled(count: int) -> NDArray[np.int64]:
     return np.random.RandomState(0).permutation(count).astype(np.int64)
 
 
-def _best(values: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+def _best(values: Tensor, limit: int, static: bool) -> tuple[Tensor, Tensor]:
     """The largest values of each row, and their places. The earlier of two equals wins, as ONNX's TopK prescribes."""
-    count = min(limit, *fixed_shape(values))
-    if is_static():
+    count = min(limit, values.shape[1])
+    if static:
         best, places = values.topk(count, dim=1)
         return best, places
     best, places = values.sort(dim=1, descending=True, stable=True)

@@ -4,14 +4,14 @@ Tokens are [B, rows * columns, channels] throughout. Padding, shifting and cutti
 tokens, so together they are one lookup in a table that depends on the map's size alone.
 """
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .graph import constant, fixed_shape
+from .graph import constant
 
 _WINDOW = 7
 _SHIFT = _WINDOW // 2
@@ -24,10 +24,11 @@ _DEPTHS = (2, 2, 18, 2)
 class _Windows(NamedTuple):
     """Where a map's tokens go. A slot is one of the 49 places of one window."""
 
-    token_of_slot: NDArray[np.int64]  # [slots]
-    filled: NDArray[np.float32]  # [slots, 1]: 0 for padding
-    slot_of_token: NDArray[np.int64]  # [tokens]
-    penalty: NDArray[np.float32] | None  # [windows, 1, 49, 49]: parts the regions that a shift brings together
+    token_of_slot: Tensor  # [slots]
+    filled: Tensor  # [slots, 1]: 0 for padding
+    slot_of_token: Tensor  # [tokens]
+    bias_rows: Tensor  # [49 * 49]: the row of the bias table for each (query, key) pair
+    penalty: Tensor | None  # [windows, 1, 49, 49]: parts the regions that a shift brings together
 
 
 def _cut(grid: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -35,27 +36,22 @@ def _cut(grid: NDArray[np.int64]) -> NDArray[np.int64]:
     return grid.reshape(-1, _WINDOW, grid.shape[1] // _WINDOW, _WINDOW).swapaxes(1, 2).reshape(-1, _TOKENS)
 
 
-@lru_cache(maxsize=32)
-def _windows(rows: int, columns: int, shifted: bool) -> _Windows:
+def _windows(rows: int, columns: int, beside: Tensor, *, shifted: bool) -> _Windows:
     grid = np.arange(rows * columns, dtype=np.int64).reshape(rows, columns)
     grid = np.pad(grid, ((0, -rows % _WINDOW), (0, -columns % _WINDOW)), constant_values=-1)
     penalty = None
     if shifted:
         grid = np.roll(grid, (-_SHIFT, -_SHIFT), (0, 1))
         down, across = (np.digitize(np.arange(side), (side - _WINDOW, side - _SHIFT)) for side in grid.shape)
-        region = _cut(3 * down[:, None] + across)
-        penalty = np.where(region[:, None, :, None] == region[:, None, None, :], 0, -100).astype(np.float32)
+        region = constant(_cut(3 * down[:, None] + across).astype(np.float32), beside)
+        penalty = torch.where(region[:, None, :, None] == region[:, None, None, :], 0.0, -100.0)
     tokens = _cut(grid).ravel()
     slots = np.argsort(tokens)[-rows * columns :].astype(np.int64)
-    return _Windows(tokens.clip(min=0), (tokens >= 0).astype(np.float32)[:, None], slots, penalty)
-
-
-@lru_cache(maxsize=1)
-def _bias_rows() -> NDArray[np.int64]:
-    """The row of the bias table for each (query, key) pair, flattened."""
     y, x = np.divmod(np.arange(_TOKENS, dtype=np.int64), _WINDOW)
     dy, dx = (np.subtract.outer(axis, axis) + _WINDOW - 1 for axis in (y, x))
-    return (dy * (2 * _WINDOW - 1) + dx).ravel()
+    tables = tokens.clip(min=0), (tokens >= 0).astype(np.float32)[:, None], slots, (dy * (2 * _WINDOW - 1) + dx).ravel()
+    token_of_slot, filled, slot_of_token, bias_rows = (constant(table, beside) for table in tables)
+    return _Windows(token_of_slot, filled, slot_of_token, bias_rows, penalty)
 
 
 class _Attention(nn.Module):
@@ -69,19 +65,19 @@ class _Attention(nn.Module):
 
     def forward(self, tokens: Tensor, windows: _Windows) -> Tensor:
         slots = len(windows.token_of_slot)
-        cut = tokens.index_select(1, constant(windows.token_of_slot, tokens))
+        cut = tokens.index_select(1, windows.token_of_slot)
         if slots > len(windows.slot_of_token):
-            cut = cut * constant(windows.filled, tokens)
+            cut = cut * windows.filled
         qkv = self.qkv(cut).reshape(-1, _TOKENS, 3 * self.heads, _HEAD_WIDTH).transpose(1, 2)
         query, key, value = qkv.split([self.heads] * 3, dim=1)  # each [B * windows, heads, 49, 32]
 
-        bias = self.relative_position_bias_table.t().index_select(1, constant(_bias_rows(), tokens))
+        bias = self.relative_position_bias_table.t().index_select(1, windows.bias_rows)
         logits = (query * _HEAD_WIDTH**-0.5) @ key.transpose(2, 3) + bias.reshape(self.heads, _TOKENS, _TOKENS)
         if windows.penalty is not None:
             by_window = logits.reshape(-1, slots // _TOKENS, self.heads, _TOKENS, _TOKENS)
-            logits = (by_window + constant(windows.penalty, tokens)).reshape(-1, self.heads, _TOKENS, _TOKENS)
+            logits = (by_window + windows.penalty).reshape(-1, self.heads, _TOKENS, _TOKENS)
         mixed = (logits.softmax(3) @ value).transpose(1, 2).reshape(-1, slots, self.width)
-        return self.proj(mixed.index_select(1, constant(windows.slot_of_token, tokens)))
+        return self.proj(mixed.index_select(1, windows.slot_of_token))
 
 
 class _Block(nn.Module):
@@ -120,8 +116,9 @@ class _Stage(nn.Module):
 
     def forward(self, tokens: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """This stage's output, and the next one's input."""
+        windows = [_windows(rows, columns, tokens, shifted=shifted) for shifted in (False, True)]
         for index, block in enumerate(self.blocks):
-            tokens = block(tokens, _windows(rows, columns, index % 2 == 1))
+            tokens = block(tokens, windows[index % 2])
         return tokens, tokens if self.downsample is None else self.downsample(tokens, rows, columns)
 
 
@@ -136,7 +133,7 @@ class Swin(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         patches = self.patch_embed["proj"](images)
-        width, rows, columns = fixed_shape(patches)
+        _, width, rows, columns = patches.shape
         tokens = self.patch_embed["norm"](patches.reshape(-1, width, rows * columns).transpose(1, 2))
         maps = []
         for stage, norm in zip(self.layers, (None, self.norm1, self.norm2, self.norm3), strict=True):

@@ -1,10 +1,10 @@
 """Detic's trunk: normalisation, backbone, pyramid and proposals."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..interface import NMS_CONVERGED, Features, Loss, Trunk
 from ..targets import Target
@@ -12,7 +12,7 @@ from .backbones import BACKBONES
 from .centernet import Cells, CenterNet, cells_of
 from .centernet_losses import centernet_losses
 from .family import DeticSpec
-from .graph import constant, fixed_shape
+from .graph import constant
 from .proposals import Limits, propose
 from .pyramid import POOLED_LEVELS, STRIDES, Pyramid
 from .variants import VARIANTS
@@ -25,7 +25,7 @@ _TRAINING_PER_LEVEL = 4000
 
 def normalise(pixels: Tensor, size: Tensor) -> Tensor:
     """From uint8 [B, H, W, 3] to float [B, 3, H, W] that is zero outside each image's `size`."""
-    height, width, _ = fixed_shape(pixels)
+    _, height, width, _ = pixels.shape
     filled_height, filled_width = size.float().reshape(-1, 2, 1, 1).split([1, 1], dim=1)
     rows = constant(np.arange(height, dtype=np.float32)[:, None], pixels) < filled_height
     columns = constant(np.arange(width, dtype=np.float32), pixels) < filled_width
@@ -55,6 +55,9 @@ class DeticTrunk(Trunk):
             proposals=spec.training_proposals,
         )
 
+    def float_layers(self) -> Iterable[nn.Module]:
+        return self.centernet.agn_hm, self.centernet.bbox_pred
+
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
         features, _, _ = self._run(pixels, size)
         return features
@@ -76,7 +79,9 @@ class DeticTrunk(Trunk):
         levels = self.pyramid(self.backbone(normalise(pixels, size)))
         heatmap, distances = self.centernet(levels)
         features = {name: level.float().contiguous() for name, level in zip(POOLED_LEVELS, levels, strict=False)}
-        proposals = propose(heatmap.detach(), distances.detach(), _cells(features), self.limits)
+        proposals = propose(
+            heatmap.detach(), distances.detach(), _cells(features), self.limits, static=self.form != "eager"
+        )
         height, width = size.float().split([1, 1], dim=1)
         features |= {
             "proposals": proposals.boxes,
@@ -88,5 +93,5 @@ class DeticTrunk(Trunk):
 
 
 def _cells(features: Features) -> Cells:
-    _, rows, columns = fixed_shape(features["p3"])
+    rows, columns = features["p3"].shape[2:]
     return cells_of(rows * STRIDES[0], columns * STRIDES[0])

@@ -42,8 +42,9 @@ class OwlHead(Head):
         self.limits = nn.Buffer(
             torch.where(frames == frames[0], torch.tensor([-1e6, -1e6, 1e6, 1e6]), inner), persistent=False
         )
-        for layer in self.modules():
-            vars(layer)["keep_float"] = True  # the head is a sixtieth of the work
+
+    def float_layers(self) -> Iterable[nn.Module]:
+        return self.modules()  # the head is a sixtieth of the work
 
     def forward(self, features: Features) -> Predictions:
         patches = self._pretrained_heads(features["patches"])

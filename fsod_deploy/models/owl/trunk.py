@@ -1,13 +1,13 @@
 """OWL's image encoder. The layers are transformers' own; the pass through them is written for export."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from ..interface import Features, Trunk
-from ..tracing import FusedAttention, is_cpu_graph
+from ..interface import Features, Form, Trunk
 from .grid import Grid
 
 
@@ -25,9 +25,10 @@ class OwlTrunk(Trunk):
         tokens = torch.empty(1, 1 + grid.cells.height * grid.cells.width, vision.config.hidden_size)
         positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
         self.positions = nn.Buffer(positions.detach(), persistent=False)
-        for layer in vision.encoder.layers:
-            for inner in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj, layer.mlp.fc1):
-                inner.stays_half = True
+
+    def half_output_layers(self) -> Iterable[nn.Module]:
+        for layer in self.vision.encoder.layers:
+            yield from (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj, layer.mlp.fc1)
 
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
         images = (pixels.float().permute(0, 3, 1, 2) - self.mean) * self.gain
@@ -47,20 +48,22 @@ class OwlTrunk(Trunk):
         tokens = vision.pre_layernorm(torch.cat([summary, patches], dim=1) + self.positions)
         tokens = tokens.reshape(-1, depth)  # as rows, each linear layer is one matrix product with its bias
         for layer in vision.encoder.layers:
-            tokens = tokens + _attend(layer.self_attn, layer.layer_norm1(tokens), 1 + cells)
+            tokens = tokens + _attend(layer.self_attn, layer.layer_norm1(tokens), 1 + cells, self.form)
             tokens = tokens + layer.mlp(layer.layer_norm2(tokens))
         tokens = vision.post_layernorm(tokens).reshape(-1, 1 + cells, depth)
         return self.merge_norm(tokens[:, 1:] * tokens[:, :1])
 
 
-def _attend(attention: Any, tokens: Tensor, length: int) -> Tensor:
+def _attend(attention: Any, tokens: Tensor, length: int, form: Form) -> Tensor:
     projected = [projection(tokens) for projection in (attention.q_proj, attention.k_proj, attention.v_proj)]
-    if is_cpu_graph():
-        rows = (each.reshape(-1, length, attention.embed_dim) for each in projected)
-        return attention.out_proj(FusedAttention.apply(*rows, attention.num_heads).reshape(-1, attention.embed_dim))
+    if form == "onnx_cpu":  # this kernel never stores the length x length weights
+        rows = [each.reshape(-1, length, attention.embed_dim) for each in projected]
+        operator, heads = "com.microsoft::MultiHeadAttention", {"num_heads": attention.num_heads}
+        mixed = torch.onnx.ops.symbolic(operator, rows, heads, dtype=tokens.dtype, shape=rows[0].shape, version=1)
+        return attention.out_proj(mixed.reshape(-1, attention.embed_dim))
     shape = (-1, length, attention.num_heads, attention.head_dim)
     query, key, value = (each.reshape(shape).transpose(1, 2) for each in projected)
-    if torch.onnx.is_in_onnx_export():  # the same, without the run-time shape arithmetic that the exporter would add
+    if form == "onnx":  # the same, without the run-time shape arithmetic that the exporter would add
         mixed = ((query * attention.scale) @ key.transpose(2, 3)).softmax(dim=-1) @ value
     else:
         mixed = nn.functional.scaled_dot_product_attention(query, key, value)

@@ -1,5 +1,3 @@
-import io
-
 import onnxruntime
 import pytest
 import torch
@@ -8,11 +6,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torchvision.ops import nms
 
+from fsod_deploy.export.graphs import write_graph
 from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.nms import exact_nms, fixed_point_nms
-from fsod_deploy.models.detic.proposals import Limits, propose
-
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+from fsod_deploy.models.detic.proposals import Limits, Proposals, propose
 
 LIMITS = Limits(per_level=1000, candidates=1024, proposals=256, rounds=32)
 
@@ -33,26 +30,19 @@ def test_fixed_point_equals_torchvision_up_to_its_first_change(boxes, iou, round
     assert not fixed_point_nms(boxes, everyone, iou, count + 1)[1].any()
 
 
-class Proposer(torch.nn.Module):
-    def __init__(self, cells, limits):
-        super().__init__()
-        self.cells, self.limits = cells, limits
-
-    def forward(self, heatmap, distances):
-        return tuple(propose(heatmap, distances, self.cells, self.limits))
-
-
-def in_a_graph(heatmap, distances, cells, limits):
+def in_a_graph(heatmap, distances, cells, path):
     """Export with a batch of one, and run the whole batch."""
-    graph, names = io.BytesIO(), ["heatmap", "distances"]
-    options = {"input_names": names, "dynamic_axes": {name: {0: "batch"} for name in names}}
-    torch.onnx.export(Proposer(cells, limits), (heatmap[:1], distances[:1]), graph, dynamo=False, **options)
-    session = onnxruntime.InferenceSession(graph.getvalue(), providers=["CPUExecutionProvider"])
+
+    def call(_, named):
+        return propose(**named, cells=cells, limits=LIMITS, static=True)._asdict()
+
+    write_graph(torch.nn.Module(), call, {"heatmap": heatmap[:1], "distances": distances[:1]}, Proposals._fields, path)
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return session.run(None, {"heatmap": heatmap.numpy(), "distances": distances.numpy()})
 
 
 @pytest.mark.parametrize(("height", "width"), [(32, 64), (640, 640)])
-def test_a_graph_gives_the_same_proposals(height, width):
+def test_a_graph_gives_the_same_proposals(height, width, tmp_path):
     cells = cells_of(height, width)
     count, generator = len(cells.centres), torch.Generator().manual_seed(0)
     varied, flat = torch.randn(count, generator=generator), torch.zeros(count)
@@ -61,21 +51,21 @@ def test_a_graph_gives_the_same_proposals(height, width):
     heatmap, distances = map(torch.stack, zip(*images, strict=True))
 
     wanted = propose(heatmap, distances, cells, LIMITS)
-    for found, expected in zip(in_a_graph(heatmap, distances, cells, LIMITS), wanted, strict=True):
+    for found, expected in zip(in_a_graph(heatmap, distances, cells, tmp_path / "model.onnx"), wanted, strict=True):
         assert_allclose(found, expected, atol=1e-5)
     used = (wanted.scores > 0).sum(1)
     assert 0 < used[3] < used[0], "huge boxes use up the candidates"
     assert used[4] == 0 and not wanted.boxes[4].any(), "cold cells propose nothing"
 
 
-def test_a_graph_says_when_its_rounds_were_too_few():
+def test_the_static_form_says_when_its_rounds_were_too_few():
     cells = cells_of(32, 640)
     heatmap = torch.full((1, len(cells.centres)), -20.0)
     heatmap[0, :80] = torch.linspace(2, 0, 80)  # a row of boxes, each of which overlaps only the next too much
     distances = torch.full((*heatmap.shape, 4), 14.0)
 
     def nms_converged(**limits):
-        return in_a_graph(heatmap, distances, cells, LIMITS._replace(**limits))[2].item()
+        return propose(heatmap, distances, cells, LIMITS._replace(**limits), static=True).nms_converged.item()
 
     assert nms_converged() == 0
     assert nms_converged(rounds=81) == 1
