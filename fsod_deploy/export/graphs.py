@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript.rewriter import pattern
 from torch import Tensor, nn
 
 from ..data import ImageSource
@@ -19,6 +20,11 @@ from .precision.conversion import at_precision
 OPSET = 18
 
 _Call = Callable[[nn.Module, Features], Features]
+# ONNX Runtime makes one kernel of a GELU only if it is halved last, which is not the exporter's order.
+_FUSABLE_GELU = pattern.RewriteRule(
+    lambda op, x, half, scaled, one: op.Mul(x, op.Mul(half, op.Add(op.Erf(scaled), one))),
+    lambda op, x, half, scaled, one: op.Mul(op.Mul(x, op.Add(op.Erf(scaled), one)), half),
+)
 
 
 class _Graph(nn.Module):
@@ -90,6 +96,7 @@ def write_graph(module: nn.Module, call: _Call, inputs: Features, outputs: Seque
         exported: Any = torch.onnx.export(
             program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
         )
+    _FUSABLE_GELU.apply_to_model(exported.model)
     graph = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape(["batch", *value.shape[1:]])

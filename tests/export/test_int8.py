@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -25,8 +26,12 @@ def error(found, exact):
 
 
 def in_a_graph(module, values, folder):
+    """Operator by operator. Without VNNI, the kernels that ONNX Runtime would make of TensorRT's pairs overflow."""
     write_graph(module, lambda it, named: {"y": it(named["x"])}, {"x": values[:1]}, ["y"], folder / "model.onnx")
-    return OnnxSession(folder / "model.onnx", "cpu").run({"x": values.numpy()})["y"]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    return session.run(None, {"x": values.numpy()})[0]
 
 
 class Layers(nn.Sequential, Exportable):
@@ -91,6 +96,15 @@ def test_the_simulation_that_chooses_a_form_is_what_its_graph_computes(tmp_path,
     stand_in = form(layer) if form is RowWiseLinear else form(layer, observe([layer], lambda: layer(rows))[layer])
     found = in_a_graph(stand_in, values, tmp_path).reshape(len(rows), -1)
     assert error(found, stand_in.simulate(rows)) < error(found, layer(rows)) / 10
+
+
+def test_onnx_runtime_makes_one_kernel_of_a_gelu(tmp_path):
+    values = torch.linspace(-3, 3, 8).reshape(2, 4)
+    assert error(in_a_graph(nn.GELU(), values, tmp_path), nn.functional.gelu(values)) < 1e-6
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx", options, providers=["CPUExecutionProvider"])
+    assert [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node] == ["Gelu"]
 
 
 def test_a_model_names_the_layers_that_stay_in_float_and_those_that_give_half():

@@ -3,6 +3,8 @@
 It takes only symmetric scales that are fixed, and one for a whole input.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -34,7 +36,7 @@ class _Paired(nn.Module):
 class PairedConvolution(_Paired):
     def __init__(self, layer: nn.Conv2d, seen: Seen) -> None:
         super().__init__(layer.weight, bias_of(layer), torch.maximum(-seen.lowest, seen.highest).max(), axis=0)
-        self._settings = layer.stride, layer.padding, layer.dilation
+        self._settings: tuple[Any, ...] = layer.stride, layer.padding, layer.dilation
 
     def forward(self, values: Tensor) -> Tensor:
         return nn.functional.conv2d(*self._operands(values), self.bias, *self._settings)
