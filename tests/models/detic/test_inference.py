@@ -32,7 +32,7 @@ def check_maps(names, maps, golden):
 
 def check_centernet(heatmap, distances, golden):
     levels = range(3, 8)
-    assert_allclose(heatmap[0], np.concatenate([golden[f"heatmap{level}"].ravel() for level in levels]), atol=3e-4)
+    assert_allclose(heatmap[0], np.concatenate([golden[f"heat{level}"].ravel() for level in levels]), atol=3e-4)
     wanted = np.concatenate([golden[f"reg{level}"].reshape(4, -1).T for level in levels])
     assert_allclose(distances[0], wanted, atol=3e-4)
 
