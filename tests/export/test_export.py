@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -75,7 +76,7 @@ def test_graphs_hold_no_source_paths(graphs):
         model = onnx.load(path)
         for tensor in model.graph.initializer:
             tensor.ClearField("raw_data")
-        assert b".py" not in model.SerializeToString()
+        assert not re.findall(rb"\w+\.py\b|site-packages", model.SerializeToString())
 
 
 def test_another_process_writes_the_same_graphs_and_prints_nothing(tiny_run, repository, tmp_path):
