@@ -193,7 +193,7 @@ def test_matching_counts_lost_invented_and_doubled_detections():
         ({"name": "a/b"}, "--name"),
         ({"precision": "half"}, "one of fp32"),
         ({"max_batch": 0}, "max_batch"),
-        ({"proposals": 9}, "for Detic"),
+        ({"proposals": 9}, "such as Detic"),
     ],
 )
 def test_bad_options_are_refused_and_leave_nothing(tiny_run, tmp_path, options, message):
