@@ -16,6 +16,7 @@ _COMMANDS = (
     "inspect",
     "split",
     "finetune",
+    "calibrate",
     "export",
     "serve",
     "predict",

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fsod_deploy import Run
 
 _SOURCES = {
-    "cross-validation": "by cross-validation on the shots",
+    "cross-validation": "by cross-validation on the shots, which misses false alarms where a class is not labelled",
     "validation": "on the validation set",
     "training": "on training images, so too hopeful",
 }
@@ -37,28 +37,38 @@ def command(data: Path, out: Path, as_json: bool, **options: Any) -> None:
     DATA is an annotation file or a dataset's folder, whose training set is trained on and whose validation set, if
     it has one and --shots is not given, chooses the settings.
     """
-    import shlex
-
     from fsod_deploy import finetune
 
     run = finetune(data, out, **options)
-    if not is_main_process():
-        return
+    if is_main_process():
+        print_run(run, out, as_json, gains="after" in run.metrics)
+
+
+def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
+    import shlex
+
+    from fsod_deploy.evaluation import range_text
+
+    metrics = run.metrics
     if as_json:
-        print_json({"run": str(run.path), "model": run.model, "classes": run.classes} | run.metrics)
+        print_json({"run": str(run.path), "model": run.model, "classes": run.classes} | metrics)
         return
-    if "after" in run.metrics:
-        print_gains(run)
+    aps = {f"AP {when}": (metrics[when] or {}).get("per_class", {}) for when in ("before", "after") if gains}
+    rows = [
+        (
+            name,
+            *(ap.get(name) for ap in aps.values()),
+            f"{value:.2g}",
+            *map(range_text, metrics["expected"][name].values()),
+        )
+        for name, value in metrics["thresholds"].items()
+    ]
+    print_table(("Class", *aps, "Threshold", "Precision, %", "Recall, %"), rows)
+    click.echo()
+    if gains:
+        start = f"{metrics['before']['ap']:.1f} before and " if metrics["before"] else ""
+        click.echo(f"AP {start}{metrics['after']['ap']:.1f} after, {_SOURCES[metrics['measured_on']]}.")
+    click.echo(f"{metrics['expected_basis']}\n{metrics['expected_advice']}")
+    if (run.path / "report.html").is_file():
         click.echo(f"Open {out / 'report.html'} to see where it fails, and what to label next.")
     click.echo(f"Wrote {out}. Next: fsod-deploy export {shlex.quote(str(out))} --out model_repository")
-
-
-def print_gains(run: "Run") -> None:
-    before, after = run.metrics["before"] or {"per_class": {}}, run.metrics["after"]
-    rows = [
-        (name, before["per_class"].get(name), after["per_class"].get(name), f"{threshold:.2f}")
-        for name, threshold in run.metrics["thresholds"].items()
-    ]
-    print_table(("Class", "AP before", "AP after", "Threshold"), rows)
-    start = f"{before['ap']:.1f} before and " if "ap" in before else ""
-    click.echo(f"\nAP {start}{after['ap']:.1f} after, {_SOURCES[run.metrics['measured_on']]}.")

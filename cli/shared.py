@@ -43,13 +43,14 @@ device_option = click.option(
 )
 
 
-def _renames(context: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str] | None:
-    renames: dict[str, str] = {}
-    for pair in pairs:
+def pairs(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    form = parameter.metavar or ""
+    found: dict[str, str] = {}
+    for pair in texts:
         old, _, new = (word.strip() for word in pair.rpartition("="))
-        if not old or not new or renames.setdefault(old, new) != new:
-            raise click.BadParameter(f"write OLD=NEW, once for each OLD; got {pair!r}")
-    return renames or None
+        if not old or not new or found.setdefault(old, new) != new:
+            raise click.BadParameter(f"write {form}, once for each {form.partition('=')[0]}; got {pair!r}")
+    return found or None
 
 
 def _given(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -64,7 +65,7 @@ def label_mapping_options(command: F) -> F:
         ("--drop", "NAME", "Leave this class out."),
         ("--rename", "OLD=NEW", "Rename a class, or merge it into another."),
     ):
-        callback = _renames if names == ["--rename"] else _given
+        callback = pairs if names == ["--rename"] else _given
         option = click.option(*names, multiple=True, callback=callback, metavar=metavar, help=f"{text} Repeatable.")
         command = option(command)
     return command

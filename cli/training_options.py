@@ -39,7 +39,12 @@ _OPTIONS = (
     ),
     click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Training steps; 0 gives zero-shot."),
     click.option("--size", metavar="HxW", help="The canvas. [default: the model's own]"),
-    click.option("--val", metavar="DATA", help="Labels to choose settings on. [default: DATA's own, or folds]"),
+    click.option(
+        "--val",
+        metavar="DATA|rest",
+        help="Labels to choose settings on, or the images that --shots leaves. [default: DATA's own, or folds]",
+    ),
+    click.option("--backgrounds", metavar="DIR", help="Images that hold none of the classes."),
     click.option(
         "--devices", type=click.IntRange(min=1), metavar="N", help="Train on N GPUs. [default: 1, or torchrun's]"
     ),

@@ -1,5 +1,6 @@
 from .api import benchmark as benchmark
 from .api import cache as cache
+from .api import calibrate as calibrate
 from .api import clear_cache as clear_cache
 from .api import doctor as doctor
 from .api import evaluate as evaluate

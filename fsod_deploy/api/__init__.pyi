@@ -1,4 +1,5 @@
 from .benchmarking import benchmark as benchmark
+from .calibration import calibrate as calibrate
 from .datasets import inspect as inspect
 from .datasets import load_dataset as load_dataset
 from .datasets import split as split

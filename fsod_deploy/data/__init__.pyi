@@ -1,3 +1,4 @@
+from .backgrounds import with_backgrounds as with_backgrounds
 from .dataset import Dataset as Dataset
 from .files.documents import YAML_NULLS as YAML_NULLS
 from .files.documents import first_fault as first_fault

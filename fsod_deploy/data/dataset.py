@@ -89,6 +89,12 @@ class Dataset:
 
     classes = names  # the public name, as a run and a detector have it
 
+    @property
+    def fully_labelled(self) -> bool:
+        """Whether every image has the boxes of every class."""
+        unknown = (len(self.categories) - len(one.absent.union(one.classes.tolist())) for one in self.samples)
+        return not any(sample.partial for sample in self.samples) and not (self.federated and any(unknown))
+
     def name_now(self, name: str) -> str:
         """What a detector's class is called here."""
         now = next((new for old, new in self.former if old.name == name and new), name)

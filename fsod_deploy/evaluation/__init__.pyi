@@ -7,6 +7,9 @@ from .drawing import save_drawing as save_drawing
 from .evaluator import compare_classes as compare_classes
 from .evaluator import detect_all as detect_all
 from .evaluator import evaluate as evaluate
+from .expected import expected_on as expected_on
+from .expected import range_text as range_text
+from .expected import unmeasured as unmeasured
 from .metrics import Metrics as Metrics
 from .network_diagnosis import diagnose as diagnose
 from .report.history import read_history as read_history
@@ -20,3 +23,4 @@ from .results_writer import ResultsWriter as ResultsWriter
 from .study_tables import Result as Result
 from .study_tables import StudyResults as StudyResults
 from .thresholds import choose_thresholds as choose_thresholds
+from .thresholds import thresholds_for_precision as thresholds_for_precision

@@ -8,31 +8,54 @@ from ..data import Dataset
 from ..runtime import Detections
 from .matching import outcomes_of
 
-_RANGE = (0.05, 0.9)
+_LOWEST, _HIGHEST = 0.05, 0.9
 # A class's own threshold is averaged with the one for all classes together, which weighs as this many hits.
 _POOLED_WEIGHT = 5
 
 
-def choose_thresholds(dataset: Dataset, detections: Sequence[Detections], default: float) -> dict[str, float]:
-    """The thresholds with the best F1 at IoU 0.5. Where nothing was found there is no evidence, and `default` stays."""
-    outcomes = outcomes_of(dataset, detections, floor=_RANGE[0] / 2)
+def choose_thresholds(
+    dataset: Dataset, detections: Sequence[Detections], default: float, floor: float = _LOWEST
+) -> dict[str, float]:
+    """The thresholds with the best F1 at IoU 0.5. Where nothing was found there is no evidence, and `default` stays.
+
+    They go down to the model's `floor` only on full labels. Others hide the false alarms that low scores bring.
+    """
+    lowest = min(floor, _LOWEST) if dataset.fully_labelled else _LOWEST
+    outcomes = outcomes_of(dataset, detections, floor=lowest / 2)
     matches = {name: one.evaluated for name, one in zip(dataset.names, outcomes, strict=True)}
     counts = dataset.box_counts()
-    pooled = _best_f1([match for some in matches.values() for match in some], sum(counts)) or default
+    pooled = _best_f1([match for some in matches.values() for match in some], sum(counts), lowest) or default
     thresholds = {}
     for (name, some), count in zip(matches.items(), counts, strict=True):
         hits = sum(hit for _, hit in some)
         weight = hits / (hits + _POOLED_WEIGHT)
-        blend = (_best_f1(some, count) or pooled) ** weight * pooled ** (1 - weight)
-        thresholds[name] = round(float(np.clip(blend, *_RANGE)), 3)
+        blend = (_best_f1(some, count, lowest) or pooled) ** weight * pooled ** (1 - weight)
+        thresholds[name] = round(float(np.clip(blend, lowest, _HIGHEST)), 3 if blend >= _LOWEST else 4)
     return thresholds
 
 
-def _best_f1(matches: Sequence[tuple[float, bool]], boxes: int) -> float | None:
+def thresholds_for_precision(
+    dataset: Dataset, detections: Sequence[Detections], precision: float
+) -> dict[str, float | None]:
+    """Per class, the threshold that finds most at that precision, or None if none reaches it.
+
+    A detection that nobody can judge counts as false, so that partial labels never flatter a threshold.
+    """
+    thresholds: dict[str, float | None] = {}
+    for name, outcomes in zip(dataset.names, outcomes_of(dataset, detections), strict=True):
+        scores = np.array([match.score for match in outcomes.matches])
+        hits = np.cumsum([match.true_positive for match in outcomes.matches])
+        separable = scores > np.append(scores[1:], 0)
+        found = hits * (separable & (hits >= precision * np.arange(1, len(hits) + 1)))
+        thresholds[name] = float(scores[found.argmax()]) if found.any() else None
+    return thresholds
+
+
+def _best_f1(matches: Sequence[tuple[float, bool]], boxes: int, lowest: float) -> float | None:
     """The score midway, on a log scale, between the last detection worth keeping and the next."""
     if not any(hit for _, hit in matches):
         return None
     scores, hits = np.array(sorted(matches, reverse=True)).T
     separable = np.append(scores[1:] < scores[:-1], True)  # no threshold parts equal scores
     last = int(np.argmax(separable * hits.cumsum() / (np.arange(1, len(hits) + 1) + boxes)))
-    return float(np.sqrt(scores[last] * np.append(scores, _RANGE[0] / 2)[last + 1]))
+    return float(np.sqrt(scores[last] * np.append(scores, lowest / 2)[last + 1]))

@@ -49,7 +49,9 @@ def export_run(
     manifest = read_manifest(run)
     if proposals is not None:
         if not (most := getattr(manifest.network, "proposals", 0)):
-            raise FsodError(f"--proposals is for a model with proposals, such as Detic; {manifest.network.model} has none.")
+            raise FsodError(
+                f"--proposals is for a model with proposals, such as Detic; {manifest.network.model} has none."
+            )
         if not 1 <= proposals <= most:
             raise FsodError(f"--proposals must be from 1 to the run's {most}; got {proposals!r}.")
     name = run.resolve().name if name is None else name

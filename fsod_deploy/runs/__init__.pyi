@@ -9,6 +9,7 @@ from .store import Manifest as Manifest
 from .store import Run as Run
 from .store import build_base as build_base
 from .store import check_destination as check_destination
+from .store import copy_run as copy_run
 from .store import is_run as is_run
 from .store import load_network as load_network
 from .store import read_manifest as read_manifest

@@ -2,10 +2,11 @@
 
 import json
 import os
+import shutil
 import uuid
-from collections.abc import Collection
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,9 +52,15 @@ class Run:
     def _repr_html_(self) -> str:
         before, after = ((self.metrics.get(key) or {}).get("per_class", {}) for key in ("before", "after"))
         thresholds = {name: f"{value:.2f}" for name, value in self.metrics.get("thresholds", {}).items()}
-        rows = ((name, before.get(name), after.get(name), thresholds.get(name)) for name in self.classes)
+        expected = self.metrics.get("expected", {})
+        ranges = {name: [f"{low:.0%} to {high:.0%}" for low, high in one.values()] for name, one in expected.items()}
+        rows = (
+            (name, before.get(name), after.get(name), thresholds.get(name), *ranges.get(name, (None, None)))
+            for name in self.classes
+        )
         source = f", measured on {self.metrics['measured_on']}" if after else ""
-        return html_table(f"{self!r}{source}", ("Class", "AP before", "AP after", "Threshold"), rows)
+        caption = f"{self!r}{source}. {self.metrics.get('expected_basis', '')}"
+        return html_table(caption, ("Class", "AP before", "AP after", "Threshold", "Precision", "Recall"), rows)
 
 
 class Base(BaseModel, frozen=True):
@@ -107,17 +114,13 @@ def write_run(
 
     kept = network.task_tensors() | set(changed)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items() if name in kept}
-    source = network.base.source
-    relative = os.path.relpath(Path(source).resolve(), path) if Path(source).is_absolute() else None
-    replaced = None
-    with ExitStack() as undo, staged(path) as folder:
-        folder.mkdir()
+    with _staged_run(path, overwrite) as folder:
         (folder / TENSORS).write_bytes(save(tensors))
-        write_coco(split, folder / SPLIT)
+        base = network.base
         manifest = Manifest(
             network=network.spec,
             base=Base(
-                source=source, relative=relative, sha256=network.base.sha256, tensors_key=network.base.tensors_key
+                source=base.source, relative=_way(path, base.source), sha256=base.sha256, tensors_key=base.tensors_key
             ),
             canvas=network.canvas,
             decoding=decoding,
@@ -126,10 +129,42 @@ def write_run(
             settings=settings,
             versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
         )
-        (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-        for name, document in documents.items():
-            text = json.dumps({"format_version": FORMAT_VERSION} | document, indent=1, ensure_ascii=False)
-            (folder / f"{name}.json").write_text(text, encoding="utf-8")
+        _write_records(folder, manifest, split, documents)
+
+
+def copy_run(
+    run: Path, path: Path, thresholds: Mapping[str, float], split: Dataset, documents: dict[str, Any], overwrite: bool
+) -> None:
+    """Store the same network under other thresholds."""
+    manifest = read_manifest(run)
+    _check_tensors(run, manifest)
+    moved = run / (manifest.base.relative or "")
+    source = str(moved) if manifest.base.relative and not Path(manifest.base.source).exists() else manifest.base.source
+    decoding = replace(manifest.decoding, thresholds=tuple(thresholds[name] for name in manifest.decoding.classes))
+    base = manifest.base.model_copy(update={"relative": _way(path, source)})
+    with _staged_run(path, overwrite) as folder:
+        shutil.copyfile(run / TENSORS, folder / TENSORS)
+        _write_records(folder, manifest.model_copy(update={"decoding": decoding, "base": base}), split, documents)
+
+
+def _way(run: Path, source: str) -> str | None:
+    return os.path.relpath(Path(source).resolve(), run) if Path(source).is_absolute() else None
+
+
+def _write_records(folder: Path, manifest: Manifest, split: Dataset, documents: dict[str, Any]) -> None:
+    write_coco(split, folder / SPLIT)
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+    for name, document in documents.items():
+        text = json.dumps({"format_version": FORMAT_VERSION} | document, indent=1, ensure_ascii=False)
+        (folder / f"{name}.json").write_text(text, encoding="utf-8")
+
+
+@contextmanager
+def _staged_run(path: Path, overwrite: bool) -> Iterator[Path]:
+    replaced = None
+    with ExitStack() as undo, staged(path) as folder:
+        folder.mkdir()
+        yield folder
         check_destination(path, overwrite)
         if is_run(path):
             replaced = path.rename(path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:8]}"))
@@ -169,11 +204,15 @@ def read_manifest(path: Path) -> Manifest:
     return manifest.model_copy(update={"network": spec})
 
 
+def _check_tensors(path: Path, manifest: Manifest) -> None:
+    if not (path / TENSORS).is_file() or sha256_of(path / TENSORS) != manifest.tensors_sha256:
+        raise _damaged(path / TENSORS, "it is missing, or not the file that was written")
+
+
 def read_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
     from safetensors.torch import load
 
-    if not (path / TENSORS).is_file() or sha256_of(path / TENSORS) != manifest.tensors_sha256:
-        raise _damaged(path / TENSORS, "it is missing, or not the file that was written")
+    _check_tensors(path, manifest)
     return load((path / TENSORS).read_bytes())
 
 

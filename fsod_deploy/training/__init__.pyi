@@ -1,3 +1,4 @@
+from .calibration import calibrate_run as calibrate_run
 from .finetuning import finetune as finetune
 from .job import gather_settings as gather_settings
 from .job import plan as plan

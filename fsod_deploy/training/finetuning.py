@@ -11,7 +11,17 @@ import torch
 
 from ..data import Dataset, Sample, count_seen, listed
 from ..errors import FsodError
-from ..evaluation import Measured, Training, choose_thresholds, diagnose, read_shots, score, write_report
+from ..evaluation import (
+    Measured,
+    Training,
+    choose_thresholds,
+    diagnose,
+    expected_on,
+    read_shots,
+    score,
+    unmeasured,
+    write_report,
+)
 from ..models import Network, true_float32
 from ..prefetching import prefetch
 from ..progress import log, track, under_torchrun
@@ -200,7 +210,7 @@ def _with_selection(outcome: _Outcome, selection: Selection, shots: Dataset) -> 
     recipe, decoding, held_out = outcome.recipe, outcome.decoding, selection.held_out
     chosen, metrics = selection.chosen, selection.metrics
     if recipe.threshold is None and selection.source != "training":
-        found = choose_thresholds(held_out, selection.detections, _default_threshold(recipe))
+        found = choose_thresholds(held_out, selection.detections, _default_threshold(recipe), decoding.floor)
         # A class without any box is not trained, so the others say nothing of its scores.
         known = {name for data in (held_out, shots) for name in compress(data.names, data.box_counts())}
         before = zip(decoding.classes, decoding.thresholds, strict=True)
@@ -232,7 +242,10 @@ def _with_selection(outcome: _Outcome, selection: Selection, shots: Dataset) -> 
 def _write(job: Job, path: Path, outcome: _Outcome) -> Run:
     network, decoding = outcome.start.network, outcome.decoding
     thresholds = dict(zip(decoding.classes, decoding.thresholds, strict=True))
-    metrics = outcome.metrics | {"thresholds": thresholds}
+    expected, measured = unmeasured(decoding.classes), outcome.measured
+    if measured and not measured.seen:
+        expected = expected_on(measured.dataset, measured.detections, thresholds, measured.source)
+    metrics = outcome.metrics | {"thresholds": thresholds} | expected.to_json()
     write_run(
         path,
         network,

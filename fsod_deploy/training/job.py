@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,14 @@ from ..data import (
     read_checked,
     read_further,
     shared_images,
+    with_backgrounds,
     without_trained,
 )
 from ..errors import FsodError
 from ..evaluation import check_scorable, compare_classes
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
-from .recipe import Recipe, make_recipe, read_settings, with_current_keys
+from .recipe import REST, Recipe, make_recipe, read_settings, with_current_keys
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,9 @@ def read_data(
         training = choose_subset(data, subsets, "train", recipe.shots)
         datasets = [read_checked(training, images)]
         offered = [subset for subset in subsets if subset.role == "val" and subset is not training]
-    if recipe.val:
+    if recipe.val and not validates_on_rest(settings):
         datasets.append(read_further(val or Path(recipe.val), images, "val"))
-    elif isinstance(data, Path) and own_validation and len(offered) == 1 and recipe.steps:
+    elif not recipe.val and isinstance(data, Path) and own_validation and len(offered) == 1 and recipe.steps:
         if recipe.shots:
             log.info("With --shots, no other labels are used. To validate on %s, pass --val %s.", offered[0], data)
         else:
@@ -81,6 +82,26 @@ def read_data(
     recipe.label_mapping.check(datasets)
     labels, *rest = map(recipe.label_mapping.apply, datasets)
     return labels, rest[0] if rest else None
+
+
+def validates_on_rest(settings: Mapping[str, Any]) -> bool:
+    """Labels that lie in a folder or file called `rest` were given that way before the word had a meaning."""
+    return settings.get("val") == REST and not Path(REST).exists()
+
+
+def _rest(dataset: Dataset, shots: Dataset, recipe: Recipe) -> Dataset:
+    if not recipe.shots:
+        raise FsodError(
+            "--val rest is the images that --shots does not draw. Give --shots K, or other labels to --val."
+        )
+    drawn = set(shared_images(dataset, shots.samples))
+    rest = replace(dataset, samples=tuple(sample for sample in dataset.samples if sample not in drawn))
+    if not any(rest.box_counts()):
+        raise FsodError(
+            f"--shots {recipe.shots} draws every image of {dataset.source} that has a box. Leave out --val."
+        )
+    log.info("Validating on the %d images that were not drawn.", len(rest))
+    return rest
 
 
 def _usable(validation: Dataset, training: Dataset) -> list[Dataset]:
@@ -112,6 +133,10 @@ def plan(
     if recipe.steps and not any(dataset.box_counts()):
         raise FsodError(f"{dataset.source} has no boxes to train on. Label some, or pass --steps 0 for zero-shot.")
     shots = draw_split(dataset, recipe.shots, recipe.seed) if recipe.shots else dataset
+    if validation is None and validates_on_rest(settings):
+        validation = _rest(dataset, shots, recipe)
+    if recipe.backgrounds:
+        shots = with_backgrounds(shots, Path(recipe.backgrounds).expanduser(), validation)
     if validation:
         validation = without_trained(validation, shots)
         check_scorable(validation)

@@ -27,6 +27,7 @@ from ..models import DEFAULT_MODEL, FAMILIES, ModelFamily, Sides, family_of, mod
 from ..progress import log
 
 MAX_SIDE = 4096
+REST = "rest"  # as `val`: the images that `shots` did not draw
 # Values of the path-like keys that are not paths.
 _KEYWORDS = re.compile(r"official|imagenet|zero-shot|naive|hf:.*")
 _RELEASED_KEYS = {"batch": "batch_size", "mirror": "hflip", "turns": "rot90", "penalty": "l2_sp"}
@@ -76,6 +77,7 @@ class Recipe(BaseModel):
     drop: Names = ()
     complete_classes: Names = ()
     complete_images: Names = ()
+    backgrounds: Text | None = None
     shots: Count | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     negatives: Literal["pseudo", "naive", "fed", "inverse-fed", "declared"] = "pseudo"
@@ -219,8 +221,9 @@ def read_settings(path: Path) -> dict[str, Any]:
             return value
         return str(path.parent / os.path.expanduser(value))  # noqa: PTH111  (Path's raises for an unknown user)
 
-    for key in settings.keys() & {"weights", "class_vectors", "teachers", "val"}:
-        value = settings[key]
+    for key in settings.keys() & {"weights", "class_vectors", "teachers", "val", "backgrounds"}:
+        if (key, value := settings[key]) == ("val", REST):
+            continue
         settings[key] = list(map(locate, value)) if isinstance(value, list) else locate(value)
     return settings
 

@@ -13,7 +13,7 @@ from ..evaluation import Metrics, Result, check_scorable, compare_classes, evalu
 from ..files import sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
-from .job import plan
+from .job import plan, validates_on_rest
 from .recipe import make_recipe, with_current_keys
 
 R = TypeVar("R")
@@ -65,6 +65,8 @@ class Study:
         check_scorable(self.test, novel=self.novel)
         if varied := sorted(self.settings.keys() & {"shots", "seed", "negatives"}):
             log.warning("A study sets %s itself, so the recipe's values are not used.", ", ".join(varied))
+        if validates_on_rest(self.settings):
+            raise FsodError("A study validates all its splits on the same images. Give their labels to --val.")
         if best_split and not self.validation:
             raise FsodError("--best-split chooses shots on validation data, never on the test set. Give --val DATA.")
         if best_split and methods[-1] == "exhaustive":

@@ -61,7 +61,10 @@ def test_finetune_reports_before_and_after_and_what_was_masked(train, marked_up,
     for name, row in zip(NAMES, table(page, "classes"), strict=True):
         figures = [run.metrics[when]["per_class"][name] for when in ("before", "after")]
         assert [row[0], *row[2:4]] == [name, *("\u2013" if ap is None else f"{ap:.1f}" for ap in figures)]
-        assert row[5] == f"{run.metrics['thresholds'][name]:.2f}"
+        assert row[5] == f"{run.metrics['thresholds'][name]:.2g}"
+        assert row[6:8] == [
+            f"{100 * low:.0f} to {100 * high:.0f}" for low, high in run.metrics["expected"][name].values()
+        ]
     assert set(page.locator(".origin").all_text_contents()) == {
         "From cross-validation on the shots",
         "From the training images",
@@ -93,7 +96,9 @@ def test_known_errors_show_in_every_part(marked_up, visit, tmp_path):
         ["", "", str(counts[2]), ""],
         ["", "", "", ""],
     ]
-    assert table(page, "classes")[2][4:] == [f"{100 * counts[2] / sum(counts[1:]):.1f}", "100.0", str(counts[1])]
+    precision, recall, alarms = ([int(end) for end in cell.split(" to ")] for cell in table(page, "classes")[2][4:])
+    assert 10 < precision[0] < 100 * counts[2] / sum(counts[1:]) < precision[1] < 90
+    assert (recall[0] > 50, recall[1], alarms) == (True, 100, [counts[1]])
     missed, confused = page.locator("#next li").all_text_contents()
     assert missed.startswith(f"{NAMES[1]}. Missed: {counts[1]} of {counts[1]}.")
     assert confused.startswith(f"{NAMES[2]}. False alarms on “{NAMES[1]}”")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ImageError
-from ...progress import track
+from ...progress import log, track
 from ..images import Size, exif_orientation, read_image
 from ..problems import Problems
 from ..records import Annotation, ImageRecord, Records
@@ -48,6 +48,16 @@ def check_entries(records: Records, problems: Problems, *, need_images: bool) ->
         samples.append(_sample(entry, entry.size, problems))
     _check_units(records, samples, problems)
     return tuple(samples)
+
+
+def readable(paths: Sequence[Path]) -> list[Path]:
+    """For images without labels, of which nothing is lost by leaving one out. Each that is left out is named."""
+    with ThreadPoolExecutor(4) as pool:
+        measured = dict(zip(paths, pool.map(_measure, paths), strict=True))
+    for error in measured.values():
+        if isinstance(error, ImageError):
+            log.warning("%s It is skipped.", error)
+    return [path for path, found in measured.items() if not isinstance(found, ImageError)]
 
 
 def _measure(path: Path) -> _Measured | ImageError:

@@ -13,6 +13,7 @@ from ...errors import FsodError
 from ...files import write_text
 from ...runtime import Detections
 from ...version import __version__
+from ..expected import expected_on, range_text, unmeasured
 from ..matching import outcomes_of
 from ..metrics import Metrics
 from ..thresholds import choose_thresholds
@@ -74,6 +75,10 @@ def write_report(
         measured=measured,
         own_thresholds=bool(thresholds),
         classes=classes,
+        expected=unmeasured(dataset.names)
+        if measured.seen
+        else expected_on(dataset, measured.detections, {one.name: one.threshold for one in classes}, measured.source),
+        range_text=range_text,
         curves=sorted((one for one in classes if one.ap is not None), key=lambda one: one.ap or 0)[:_MOST_CURVES],
         confusions=confusions_of(classes),
         galleries=galleries(classes, dataset),

@@ -1,0 +1,71 @@
+"""The ranges of precision and recall, and thresholds that are chosen for one of them."""
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from fsod_deploy.evaluation.expected import expected_on
+from fsod_deploy.evaluation.thresholds import choose_thresholds, thresholds_for_precision
+from tests.data.support import dataset, detections, sample
+
+BOX, ELSEWHERE = [0, 0, 10, 10], [100, 100, 120, 120]
+
+
+def wilson(successes, trials):
+    return pytest.approx(list(binomtest(successes, trials).proportion_ci(0.9, "wilson")), abs=0.01)
+
+
+def test_full_labels_give_wilsons_intervals_at_the_threshold():
+    data = dataset([sample(number, [0], [BOX]) for number in range(20)], "ab")
+    found = (
+        [detections(("a", 0.9, BOX))] * 12 + [detections(("a", 0.9, ELSEWHERE))] * 3 + [detections(("a", 0.4, BOX))] * 5
+    )
+    expected = expected_on(data, found, {"a": 0.5, "b": 0.5}, "validation")
+    assert expected.ranges["a"] == {"precision": wilson(12, 15), "recall": wilson(12, 20)}
+    assert expected.ranges["b"] == {"precision": [0, 1], "recall": [0, 1]}
+    assert "20 boxes in 20 images" in expected.basis
+    assert "--complete-image" not in expected.advice
+
+
+def test_a_detection_that_nobody_can_judge_may_go_either_way_unless_it_is_on_another_class():
+    data = dataset([sample(number, [number >= 10], [BOX]) for number in range(40)], "ab", federated=True)
+    found = [detections(("a", 0.9, BOX))] * 15 + [detections(("a", 0.9, ELSEWHERE))] * 25
+    expected = expected_on(data, found, {"a": 0.5}, "cross-validation")
+    assert expected.ranges["a"]["precision"] == pytest.approx(
+        [wilson(10, 40).expected[0], wilson(35, 40).expected[1]], abs=0.01
+    )
+    assert "25 of the 40 detections" in expected.basis
+    assert "--complete-image '*'" in expected.advice
+
+
+def test_boxes_of_one_image_say_less_and_training_images_nothing():
+    boxes = [[20 * row, 0, 20 * row + 10, 10] for row in range(13)]
+    data, found = dataset([sample(0, [0] * 13, boxes)], "a"), [detections(*(("a", 0.9, box) for box in boxes))]
+    low, high = expected_on(data, found, {"a": 0.5}, "test").ranges["a"]["recall"]
+    assert wilson(3, 3).expected[0] < low < wilson(4, 4).expected[0] < high == 1
+    assert expected_on(data, found, {"a": 0.5}, "training").ranges["a"]["recall"] == [0, 1]
+
+
+@pytest.mark.parametrize("recall", [0.1, 0.5, 0.9])
+def test_a_range_holds_the_true_recall_nine_times_in_ten(recall):
+    data, random = dataset([sample(number, [0], [BOX]) for number in range(10)], "a"), np.random.default_rng(0)
+    trials = [[detections(("a", float(hit), BOX)) for hit in random.random(10) < recall] for _ in range(200)]
+    ranges = np.array([expected_on(data, found, {"a": 0.5}, "test").ranges["a"]["recall"] for found in trials])
+    assert 0.85 < np.mean((ranges[:, 0] <= recall) & (recall <= ranges[:, 1])) < 1
+
+
+@pytest.mark.parametrize(("precision", "threshold"), [(1, 0.9), (0.75, 0.5), (0.5, 0.5)])
+def test_a_threshold_for_a_precision_finds_most_and_takes_no_needless_false_alarm(precision, threshold):
+    data = dataset([*(sample(number, [0], [BOX]) for number in range(3)), sample(3, [1], [BOX])], "ab", federated=True)
+    found = [
+        *(detections(("a", score, BOX)) for score in (0.9, 0.6, 0.5)),
+        detections(("a", 0.7, ELSEWHERE), ("a", 0.1, BOX)),
+    ]
+    assert thresholds_for_precision(data, found, precision) == {"a": pytest.approx(threshold), "b": None}
+
+
+@pytest.mark.parametrize(("federated", "threshold"), [(False, 0.01), (True, 0.1)])
+def test_only_full_labels_take_a_threshold_under_0_05(federated, threshold):
+    data = dataset([sample(number, [0], [BOX]) for number in range(4)], "ab", federated)
+    found = [detections(("a", 0.02, BOX), ("a", 0.005, ELSEWHERE))] * 4
+    assert choose_thresholds(data, found, 0.1, 0.001)["a"] == threshold
