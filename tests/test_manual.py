@@ -43,7 +43,9 @@ def test_the_papers_commands_parse(line):
 def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_run, tmp_path, monkeypatch):
     shutil.copytree(workbench.parent, tmp_path, dirs_exist_ok=True)
     shutil.copytree(workbench.parent, tmp_path / "my-export")
+    shutil.copytree(workbench.parent, tmp_path / "chess")
     shutil.copy(workbench, tmp_path / "labels.json")
+    shutil.copy(tmp_path / "test.json", tmp_path / "checked.json")
     shutil.copy(tmp_path / "images" / "test-00.jpg", tmp_path / "photo.jpg")
     shutil.copy(tmp_path / "photo.jpg", tmp_path / "tank.jpg")
     monkeypatch.chdir(tmp_path)
