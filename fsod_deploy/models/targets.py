@@ -16,7 +16,7 @@ class Target:
     classes: Tensor  # [G] int64
     negatives: Tensor  # [C] bool: classes taken to be absent
     partial: Tensor  # [C] bool: classes whose boxes here are not all labelled
-    # Places that may hold an unlabelled object of a class: boxes that the view cuts, and what a teacher suspects.
+    # Places that may hold an unlabelled object of a class: boxes that the view cuts, and a teacher's pseudo-labels.
     ignore_boxes: Tensor = field(default_factory=lambda: torch.zeros(0, 4))
     ignore_classes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
     # Places that hold many. A region that lies mostly inside one may be any of them.

@@ -141,7 +141,7 @@ def test_imagenet_gives_timms_backbone_and_the_seed_gives_the_rest():
 
 @pytest.mark.parametrize("classifier", ["text", "linear", "cosine"])
 def test_a_fresh_network_starts_by_finding_almost_nothing(classifier):
-    network = from_imagenet(0, classifier)
+    network = from_imagenet(0, classifier).requires_grad_()
     features = network.trunk(torch.randint(256, (1, 64, 64, 3), dtype=torch.uint8), torch.tensor([[64, 64]]))
     scores = network.head(features).scores
     assert 0 < scores.mean() < 0.1
