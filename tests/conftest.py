@@ -1,3 +1,5 @@
+import hashlib
+
 import pytest
 from hypothesis import settings
 
@@ -10,6 +12,35 @@ def private_cache(tmp_path_factory):
     """Tests never touch the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def remembered_graphs():
+    """An export takes seconds even for a tiny model, and many tests ask for the same one. Each small graph is made
+    once, which is sound because the same network gives the same bytes, as a test of another process shows."""
+    from fsod_deploy.export.graphs import GraphWriter
+
+    written = {}
+
+    def remembering(write, part):
+        def remembered(writer, path):
+            network, digest = writer._network, hashlib.sha256()
+            if writer._precision == "int8" or not network.spec.model.startswith("owl"):
+                return write(writer, path)
+            for tensor in getattr(network, part).state_dict().values():
+                digest.update(tensor.numpy().tobytes())
+            key = part, network.spec, network.canvas, writer._candidates, writer._precision, digest.digest()
+            if key not in written:
+                write(writer, path)
+                written[key] = path.read_bytes()
+            return path.write_bytes(written[key])
+
+        return remembered
+
+    with pytest.MonkeyPatch.context() as patch:
+        for part in ("trunk", "head"):
+            patch.setattr(GraphWriter, f"write_{part}", remembering(getattr(GraphWriter, f"write_{part}"), part))
         yield
 
 
@@ -40,7 +71,7 @@ def workbench(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def train(tiny_owl, workbench, tmp_path_factory):
+def train(tiny_owl, workbench, remembered_graphs, tmp_path_factory):
     """Fine-tune the tiny OWL for a few steps, by default into a new folder."""
     import fsod_deploy
 

@@ -1,6 +1,7 @@
 """Each Detic, from a checkpoint in the official layout to Triton, gives the original implementation's detections."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -12,8 +13,11 @@ from tests.models.detic import standins
 from tests.serving.support import free_server
 from tests.support import unavailable
 
+# Each export takes minutes. The four share all but the backbone, and benchmarks/detic_served.py takes every one.
+MODELS = standins.MODELS if os.environ.get("FSOD_DEPLOY_EVERY_DETIC") else ["detic-r18", "detic-swin-b"]
 
-@pytest.fixture(scope="module", params=standins.MODELS)
+
+@pytest.fixture(scope="module", params=MODELS)
 def exported(request, tmp_path_factory):
     folder, model = tmp_path_factory.mktemp("detic"), request.param
     np.save(folder / "vectors.npy", standins.golden(model)["class_embeddings"])
