@@ -18,7 +18,7 @@ from fsod_deploy.export.backends.plan_builder import build_plan
 from fsod_deploy.export.matching import LIMITS, agreement
 from fsod_deploy.runtime.detections import Detections
 from fsod_deploy.runtime.repository import read_config
-from tests.data.support import logged
+from tests.data.support import detections, logged
 from tests.support import shared, unavailable
 from tests.training.support import small_detic
 
@@ -231,3 +231,9 @@ def test_fewer_proposals_get_a_trunk_of_their_own_and_show_their_cost(train, wor
     (trunk,) = (tmp_path / "repo").glob("trunk-*")
     assert {tensor.name: tensor.dims for tensor in read_config(trunk).output}["proposals"] == [5, 4]
     assert {"ap_with_all_proposals", "export_ap"} <= provenance(task)["parity"].keys()
+
+
+@pytest.mark.parametrize(("score", "share"), [(0.5019, 1), (0.5021, 0)])
+def test_matching_holds_scores_to_the_limit(score, share):
+    expected, found = (detections(("a", one, [0, 0, 10, 10])) for one in (0.5, score))
+    assert agreement([expected], [found], LIMITS["fp32"]).share == share

@@ -122,3 +122,10 @@ def test_an_unsettled_nms_is_never_returned():
 def test_a_threshold_outside_0_to_1_is_refused(value):
     with pytest.raises(FsodError, match="from 0 to 1"):
         parse_threshold(value)
+
+
+def test_nothing_at_or_under_the_floor_is_returned_at_any_threshold():
+    arrays = np.float32([[0, 0, 5, 5], [6, 6, 9, 9]]), np.float32([0.26, 0.25]), np.int32([0, 0]), np.ones(1)
+    decoding = Decoding(("a",), thresholds=(0.5,), floor=0.25, nms_iou=0.5, max_detections=9)
+    found = postprocess(dict(zip(CANDIDATE_NAMES, arrays, strict=True)), Size(9, 9), Size(9, 9), decoding, 0)
+    assert found.boxes.tolist() == [[0, 0, 5, 5]]
