@@ -52,7 +52,7 @@ def expected_on(
             ranges[name], (some, open_) = _ranges(outcomes, thresholds[name])
             answers, unknown = answers + some, unknown + open_
     boxes = f"{sum(dataset.box_counts()):,} boxes in {len(dataset.samples):,} images"
-    basis = f"The ranges rest on {boxes}, from {_ORIGINS[source]}, and hold for images like those."
+    basis = f"The ranges rest on {boxes}, from {_ORIGINS[source]}, and are estimates for images like those."
     advice = "More labelled images would narrow them."
     if unknown:
         basis += f" {unknown:,} of the {answers:,} detections may be false alarms or unlabelled objects."
