@@ -47,7 +47,7 @@ def main(batch: int, rounds: int) -> None:
             optimizer = torch.optim.AdamW(trained, recipe.learning_rate, fused=True)
             kinds = {
                 "uncached": LiveLossComputer(network, dataset, recipe),
-                "cached": CachedLossComputer(network, dataset, recipe, FeatureCache(network)),
+                "cached": CachedLossComputer(network, dataset, recipe, FeatureCache(network), len(dataset)),
             }
             views = [View(row) for row in range(batch)]
             steps = {name: partial(step, compute, optimizer, views) for name, compute in kinds.items()}

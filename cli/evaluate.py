@@ -44,7 +44,8 @@ if TYPE_CHECKING:
 def command(target: str, data: Path, as_json: bool, **options: Any) -> None:
     """Measure a detector's average precision on labelled data.
 
-    TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME or a COCO results file.
+    TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN, clip:DATA or a COCO
+    results file.
     DATA is an annotation file or a dataset's folder, of which the test set is taken.
     """
     from fsod_deploy import evaluate

@@ -1,5 +1,6 @@
 """fsod-deploy finetune"""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _SOURCES = {
     "cross-validation": "by cross-validation on the shots, which misses false alarms where a class is not labelled",
+    "held-out": "on held-out shots before the last stage, which misses false alarms where a class is not labelled",
     "validation": "on the validation set",
     "training": "on training images, so too hopeful",
 }
@@ -25,7 +27,11 @@ _SOURCES = {
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The folder to make.")
 @click.option("--shots", type=click.IntRange(min=1), metavar="K", help="Boxes to draw per class. [default: use all]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="For the draw and training. [default: 0]")
-@click.option("--negatives", type=click.Choice(NEGATIVES), help="What an image lacks. [default: pseudo]")
+@click.option(
+    "--negatives",
+    type=click.Choice(NEGATIVES),
+    help="What an image lacks. [default: completed, or pseudo where --train names the trunk]",
+)
 @training_options
 @images_option
 @device_option
@@ -69,6 +75,25 @@ def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
         start = f"{metrics['before']['ap']:.1f} before and " if metrics["before"] else ""
         click.echo(f"AP {start}{metrics['after']['ap']:.1f} after, {_SOURCES[metrics['measured_on']]}.")
     click.echo(f"{metrics['expected_basis']}\n{metrics['expected_advice']}")
+    for line in _choices(metrics) if gains else ():
+        click.echo(line)
     if (run.path / "report.html").is_file():
         click.echo(f"Open {out / 'report.html'} to see where it fails, and what to label next.")
     click.echo(f"Wrote {out}. Next: fsod-deploy export {shlex.quote(str(out))} --out model_repository")
+
+
+def _choices(metrics: Mapping[str, Any]) -> Iterator[str]:
+    if found := metrics.get("found_boxes"):
+        yield f"{found:,} unlabelled objects were found and trained on. The report shows them, for you to check."
+    if "chosen" in metrics:
+        chosen = ", ".join(f"{key}: {value}" for key, value in metrics["chosen"].items()) or "the model's own settings"
+        yield f"Chose {chosen}, because {metrics['chosen_because']}."
+    if (look := metrics.get("second_look")) and look["gain"] is not None:
+        verdict = "is taken" if look["kept"] else "is left out"
+        yield f"A second look {verdict}: held-out AP {look['gain']:+.1f}, for {look['gigaflops']:.0f} GFLOP."
+    if cost := metrics.get("gigaflops"):
+        default = metrics.get("default_gigaflops")
+        ratio = f", {cost / default:.1f} times the default's" if default else ""
+        yield f"Serving takes {cost:,.0f} GFLOP an image{ratio}. `fsod-deploy benchmark` measures the time."
+    if "advice" in metrics:
+        yield metrics["advice"]

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 @click.option("--draw", type=PATH, metavar="DIR", help="Write the images here, with their boxes.")
 @click.option("--results", type=PATH, metavar="FILE.json", help="Write the detections as a COCO results file.")
 @click.option("--ids", type=PATH, metavar="DATA", help="Give that file this dataset's image and category ids.")
-@click.option("--classes", type=CommaList(), metavar="NAME,...", help="What an hf:NAME detector looks for.")
+@click.option("--classes", type=CommaList(), metavar="NAME,...", help="What an hf:NAME or clip: target looks for.")
 @device_option
 @precision_option
 @connection_options
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 def command(target: str, images: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Detect objects in images, or in folders of them.
 
-    TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK or hf:NAME. An image that cannot be
-    read is reported, the others are answered, and the exit status is 1.
+    TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN or clip:DATA. An
+    image that cannot be read is reported, the others are answered, and the exit status is 1.
 
     With --task, TARGET is REPO or a server's address, and tasks that share a trunk pay for one pass through it.
     """

@@ -8,7 +8,7 @@ from fsod_deploy.models import DEFAULT_MODEL, FAMILIES, model_names
 
 from .shared import PATH, CommaList, F, TableChoice, label_mapping_options
 
-NEGATIVES = ("pseudo", "naive", "fed", "inverse-fed", "declared")
+NEGATIVES = ("completed", "pseudo", "naive", "fed", "inverse-fed", "declared")
 
 
 model_option = partial(click.option, "--model", type=TableChoice(model_names))
@@ -18,8 +18,8 @@ _OPTIONS = (
     click.option("--class-vectors", metavar="FILE.npy", help="One row per class, in order of category id."),
     click.option(
         "--classifier",
-        type=click.Choice(["text", "linear", "cosine"]),
-        help="Class vectors from text, or TFA's, learned from scratch. [default: text]",
+        type=click.Choice(["text", "linear", "cosine", "etf"]),
+        help="Class vectors from text, TFA's, learned from scratch, or DiGeo's. [default: text]",
     ),
     click.option(
         "--teacher",
@@ -27,7 +27,7 @@ _OPTIONS = (
         multiple=True,
         callback=lambda context, parameter, names: names or None,
         metavar="NAME",
-        help="For pseudo: zero-shot, naive, a run, a COCO results file or hf:NAME. Repeat it for a vote. "
+        help="For completed and pseudo: zero-shot, naive, a run, a COCO results file or hf:NAME. Repeat it for a vote. "
         "[default: zero-shot]",
     ),
     click.option(
@@ -35,7 +35,7 @@ _OPTIONS = (
         type=CommaList(),
         metavar="PART,...",
         help=" ".join(f"{family.name}: {', '.join(family.parts)}." for family in FAMILIES)
-        + " Or all, or auto. [default: the head]",
+        + " Or adapters, all or auto. [default: the head]",
     ),
     click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Training steps; 0 gives zero-shot."),
     click.option("--size", metavar="HxW", help="The canvas. [default: the model's own]"),
@@ -45,10 +45,14 @@ _OPTIONS = (
         help="Labels to choose settings on, or the images that --shots leaves. [default: DATA's own, or folds]",
     ),
     click.option("--backgrounds", metavar="DIR", help="Images that hold none of the classes."),
+    click.option("--unlabelled", metavar="DIR", help="Images without labels, to find more objects in."),
+    click.option(
+        "--crop-encoder", metavar="FOLDER", help="A copy of DINOv2, which names found boxes. [default: the hub's]"
+    ),
     click.option(
         "--devices", type=click.IntRange(min=1), metavar="N", help="Train on N GPUs. [default: 1, or torchrun's]"
     ),
-    click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe. Flags override it."),
+    click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe, or accurate. Flags override it."),
 )
 
 

@@ -1,3 +1,5 @@
-# More accuracy for OWL, for five trunk passes per image in place of one. docs/benchmarks.md has what it buys.
+# The best AP that the shots allow. docs/accurate.md says how each setting is chosen.
 model: owlvit-b32
-tiles: 2x2
+search: true # the canvas, the tiles and how deep to train
+fallback: detic-r18 # trained from ImageNet weights, where the model's trunk does not find the objects
+second_look: 32 # boxes; kept only if held-out labels show a gain

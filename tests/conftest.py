@@ -61,6 +61,29 @@ def tiny_owl(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_dino(tmp_path_factory):
+    """A folder for `--crop-encoder`, with random weights. Its features still tell colours apart."""
+    import torch
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=2, image_size=20)
+    config.initializer_range = 0.2
+    Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("weights") / "dino")
+    return folder
+
+
+@pytest.fixture
+def grid_family():
+    from fsod_deploy.models.catalog import FAMILIES
+    from tests.toy_family import GRID
+
+    FAMILIES.append(GRID)
+    yield
+    FAMILIES.remove(GRID)
+
+
+@pytest.fixture(scope="session")
 def workbench(tmp_path_factory):
     """Ten drawn images with all their labels, and four more as test.json beside them."""
     from fsod_deploy.data.synthetic.workbench import draw_workbench
@@ -77,6 +100,7 @@ def train(tiny_owl, workbench, remembered_graphs, tmp_path_factory):
 
     def train(out=None, data=workbench, **settings):
         quick = {"model": "owlvit-b32", "weights": tiny_owl, "shots": 4, "steps": 6, "folds": 0, "device": "cpu"}
+        quick["negatives"] = "pseudo"  # label completion has tests of its own, with a model that finds something
         return fsod_deploy.finetune(data, out or tmp_path_factory.mktemp("runs") / "parts", **quick | settings)
 
     return train

@@ -40,10 +40,11 @@ def test_the_papers_commands_parse(line):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if page.stem != "research" and any(steps(page))], ids=lambda page: page.stem
 )
-def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_run, tmp_path, monkeypatch):
+def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_run, tmp_path, monkeypatch):
     shutil.copytree(workbench.parent, tmp_path, dirs_exist_ok=True)
     shutil.copytree(workbench.parent, tmp_path / "my-export")
     shutil.copytree(workbench.parent, tmp_path / "chess")
+    shutil.copytree(workbench.parent / "images", tmp_path / "photos")
     shutil.copy(workbench, tmp_path / "labels.json")
     shutil.copy(tmp_path / "test.json", tmp_path / "checked.json")
     shutil.copy(tmp_path / "images" / "test-00.jpg", tmp_path / "photo.jpg")
@@ -56,6 +57,7 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_run, tmp_path, mon
         small = (
             {"weights": tiny_owl, "steps": 2} if given.get("model") or given.get("config") else small_detic(tmp_path)
         )
+        small["crop_encoder"] = tiny_dino
         return real(data, out, **given | {key: value for key, value in small.items() if given.get(key) is None})
 
     monkeypatch.setattr(fsod_deploy, "finetune", finetune)

@@ -8,19 +8,11 @@ from PIL import Image
 
 import fsod_deploy
 from fsod_deploy import FsodError
-from fsod_deploy.models.catalog import FAMILIES, build_network
+from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.identity import trunk_key
 from fsod_deploy.models.owl.family import OwlSpec
 from tests.serving.support import free_server
 from tests.support import run_cli
-from tests.toy_family import GRID
-
-
-@pytest.fixture
-def registered():
-    FAMILIES.append(GRID)
-    yield
-    FAMILIES.remove(GRID)
 
 
 def square(path, colour, row, column):
@@ -30,7 +22,7 @@ def square(path, colour, row, column):
     return [32 * column, 32 * row, 32, 32]
 
 
-def test_it_trains_exports_and_is_served(registered, tmp_path):
+def test_it_trains_exports_and_is_served(grid_family, tmp_path):
     boxes = [square(tmp_path / f"{number}.png", number % 2, number % 3, number // 2) for number in range(6)]
     labels = {
         "images": [{"id": number, "file_name": f"{number}.png", "width": 128, "height": 128} for number in range(6)],
@@ -59,7 +51,7 @@ def test_it_trains_exports_and_is_served(registered, tmp_path):
         ({"cells": 4}, "cells does not apply to owlvit-b32"),
     ],
 )
-def test_its_settings_are_its_own(registered, train, settings, message):
+def test_its_settings_are_its_own(grid_family, train, settings, message):
     with pytest.raises(FsodError, match=message):
         train(**settings)
 
@@ -67,7 +59,7 @@ def test_its_settings_are_its_own(registered, train, settings, message):
 def test_a_trunks_key_ignores_names_and_other_families_but_not_values(tiny_owl, request):
     network = build_network(OwlSpec("owlvit-b32", 3), tiny_owl)
     before = trunk_key(network)
-    request.getfixturevalue("registered")
+    request.getfixturevalue("grid_family")
     network.trunk.a_new_name = network.trunk.vision
     del network.trunk.vision
     assert trunk_key(network) == before

@@ -50,8 +50,10 @@ class GridHead(Head):
         for example, target in zip(examples, targets, strict=True):
             logits = self.classifier(example["colours"][0])
             labels = torch.full((len(self.boxes),), logits.shape[1])
-            labels[box_iou(target.boxes, self.boxes).argmax(dim=1)] = target.classes
-            wanted, mask = labels[:, None] == torch.arange(logits.shape[1]), target.loss_mask(self.boxes, labels)
+            rows, confidences = box_iou(target.boxes, self.boxes).argmax(dim=1), torch.ones(len(self.boxes))
+            labels[rows], confidences[rows] = target.classes, target.confidences
+            wanted = (labels[:, None] == torch.arange(logits.shape[1])) * confidences[:, None]
+            mask = target.loss_mask(self.boxes, labels, confidences)
             total += nn.functional.binary_cross_entropy_with_logits(
                 logits, wanted.float(), mask.float(), reduction="sum"
             )

@@ -5,12 +5,13 @@ import platform
 import shutil
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import FsodError
 from ..files import cache_root
-from ..models import FAMILIES
+from ..models import FAMILIES, helper_downloads
 from ..runtime import find_gpu, processor_name, usable_cores
 from ..version import __version__
 from .storage import cache
@@ -95,7 +96,7 @@ def _detectron2() -> Iterator[Finding]:
 
 
 def _weights() -> Iterator[Finding]:
-    for name, cached, offline in (download for family in FAMILIES for download in family.downloads()):
+    for name, cached, offline in chain(*(family.downloads() for family in FAMILIES), helper_downloads()):
         fix = f"Its first use downloads it. Without a network, {offline}."
         yield Finding(name, "cached") if cached else Finding(name, "not cached", fix)
 

@@ -68,8 +68,8 @@ def study(
         out: The folder for the runs and the tables.
         shots: The numbers of boxes per class.
         seeds: How many splits to draw at each, with the seeds from 0.
-        negatives: The methods: the values of that recipe key, "true-negatives", "exhaustive", "tfa-linear" and
-            "tfa-cosine".
+        negatives: The methods: the values of that recipe key, "true-negatives", "exhaustive", "tfa-linear",
+            "tfa-cosine" and "digeo".
         best_split: Whether to also give the last method each class's best shots, chosen on `val`.
         novel: Classes to report apart from the rest.
         images, config, device, devices, **settings: As for `finetune`.

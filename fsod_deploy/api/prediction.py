@@ -53,8 +53,8 @@ def predict(
     """
     if ids and not results:
         raise UsageError("--ids says which ids --results writes. Give --results FILE.json too.")
-    if classes and not str(target).startswith("hf:"):
-        raise UsageError("--classes is only for hf:NAME. Every other TARGET has its own classes.")
+    if classes and not str(target).startswith(("hf:", "clip:")):
+        raise UsageError("--classes is only for hf:NAME and clip: targets. Every other TARGET has its own classes.")
     if tasks and (results or precision or isinstance(target, Detector)):
         raise UsageError("--results, --precision and an open Detector are for one task. Leave out --task.")
     wanted = "files or folders (for images in memory, use load(target).predict)"

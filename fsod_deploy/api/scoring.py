@@ -21,7 +21,7 @@ from ..evaluation import (
     write_report,
 )
 from ..progress import log
-from ..runtime import Detector
+from ..runtime import Detector, one_label_each
 from ..serving import Connection
 from .arguments import Data, LabelOptions, Names, StrPath, as_data, as_label_mapping, as_names, optional_path
 from .targets import Target, check_target, names_a_run, open_target, target_text
@@ -72,18 +72,21 @@ def evaluate(
     check_scorable(dataset, protocol, novel)
     seen = count_seen(dataset, read_shots(path), name) if is_run else 0
 
-    thresholds = recall = naming = None
+    decoding = recall = naming = None
     if is_results:
         detections = read_results(path, dataset)
     else:
         opened = open_target(target, device, dataset.names, cached=True, connection=connection, precision=precision)
         with opened as detector:
-            detections, thresholds = detect_all(detector, dataset), detector._thresholds()
-            thresholds = thresholds and {dataset.name_now(label): value for label, value in thresholds.items()}
+            detections, decoding = detect_all(detector, dataset), detector._own_decoding()
             if diagnose:
                 recall, naming = _diagnose(detector, dataset)
     metrics = score(dataset, detections, protocol=protocol, novel=novel)
     if page:
+        thresholds = None
+        if decoding:
+            thresholds = dict(zip(map(dataset.name_now, decoding.classes), decoding.thresholds, strict=True))
+            detections = [one_label_each(found, decoding) for found in detections]
         write_report(page, name, Measured(dataset, detections, metrics, "test", seen), thresholds, history)
         log.info("Wrote %s.", page)
     return replace(metrics, proposal_recall=recall, naming_accuracy=naming)

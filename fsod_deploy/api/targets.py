@@ -23,10 +23,10 @@ def load(
     """Open a detector. A run, its export and its served task give the same detections.
 
     Args:
-        target: A `Run` or its path, `REPO/TASK`, `http://HOST:PORT/TASK`, `grpc://HOST:PORT/TASK`, or `hf:NAME` for
-            a zero-shot detector of transformers.
+        target: A `Run` or its path, `REPO/TASK`, `http://HOST:PORT/TASK`, `grpc://HOST:PORT/TASK`, `hf:NAME` for
+            a zero-shot detector of transformers, or `clip:RUN` or `clip:DATA` for CLIP on crops of their boxes.
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
-        classes: What `hf:NAME` looks for.
+        classes: What `hf:NAME` looks for, or a `clip:` target in place of its own.
         precision: For a run: "fp32", the default, or "fp16" on a GPU.
         connection: The settings for a server.
     """
@@ -101,6 +101,11 @@ def _open(
         return HubDetector(text.removeprefix("hf:"), as_names(classes, "classes"), device)
 
     check_target(text)
+    if names_clip(text):
+        from ..runs import open_clip_crops
+
+        names = as_names(classes, "classes") if classes else None
+        return open_clip_crops(Path(text.removeprefix("clip:")).expanduser(), names, device, cached=cached)
     path = Path(text).expanduser()
     if names_a_run(text):
         from ..runs import open_run
@@ -109,6 +114,10 @@ def _open(
     from ..runtime import open_task
 
     return open_task(path, device)
+
+
+def names_clip(text: str) -> bool:
+    return text.startswith("clip:") and not Path(text).exists()
 
 
 def names_a_run(text: str) -> bool:
@@ -121,7 +130,9 @@ def check_target(text: str, connection: Connection | None = None) -> None:
         load(text, connection=connection).close()
         return
     path = Path(text).expanduser()
-    if text.startswith("hf:") or names_a_run(text):
+    if names_clip(text) and not (source := Path(text.removeprefix("clip:")).expanduser()).exists():
+        raise FsodError(f"{source} does not exist. clip: takes a run or labels, which give CLIP its regions.")
+    if text.startswith("hf:") or names_clip(text) or names_a_run(text):
         return
     from ..runtime import list_tasks
 

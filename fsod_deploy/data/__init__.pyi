@@ -1,4 +1,3 @@
-from .backgrounds import with_backgrounds as with_backgrounds
 from .dataset import Dataset as Dataset
 from .files.documents import YAML_NULLS as YAML_NULLS
 from .files.documents import first_fault as first_fault
@@ -29,6 +28,7 @@ from .overlap import shared_images as shared_images
 from .overlap import without_trained as without_trained
 from .problems import listed as listed
 from .sample import Sample as Sample
+from .sample import joined as joined
 from .splits import Labels as Labels
 from .splits import class_indices as class_indices
 from .splits import draw_split as draw_split
@@ -36,3 +36,5 @@ from .splits import keep_classes as keep_classes
 from .splits import merge_splits as merge_splits
 from .synthetic.noise import generated_images as generated_images
 from .synthetic.workbench import draw_workbench as draw_workbench
+from .unlabelled import read_unlabelled as read_unlabelled
+from .unlabelled import with_backgrounds as with_backgrounds

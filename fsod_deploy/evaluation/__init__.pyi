@@ -10,6 +10,9 @@ from .evaluator import evaluate as evaluate
 from .expected import expected_on as expected_on
 from .expected import range_text as range_text
 from .expected import unmeasured as unmeasured
+from .found import Estimate as Estimate
+from .found import FoundBoxes as FoundBoxes
+from .matching import MATCH_IOU as MATCH_IOU
 from .metrics import Metrics as Metrics
 from .network_diagnosis import diagnose as diagnose
 from .report.history import read_history as read_history

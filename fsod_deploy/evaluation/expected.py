@@ -10,6 +10,7 @@ import numpy as np
 
 from ..data import Dataset
 from ..runtime import Detections
+from .found import Estimate
 from .matching import Outcomes, outcomes_of
 
 _Z = NormalDist().inv_cdf(0.95)  # each end of a range is wrong one time in twenty
@@ -18,6 +19,7 @@ _CORRELATION = 0.25
 _UNKNOWN = {"precision": [0.0, 1.0], "recall": [0.0, 1.0]}
 _ORIGINS = {
     "cross-validation": "cross-validation on the shots",
+    "held-out": "shots that were held out until the last stage of training",
     "validation": "the validation set",
     "calibration": "the calibration set",
     "test": "the test data",
@@ -40,14 +42,18 @@ def unmeasured(classes: Sequence[str]) -> Expected:
 
 
 def expected_on(
-    dataset: Dataset, detections: Sequence[Detections], thresholds: Mapping[str, float], source: str
+    dataset: Dataset,
+    detections: Sequence[Detections],
+    thresholds: Mapping[str, float],
+    source: str,
+    estimate: Estimate | None = None,
 ) -> Expected:
     """At IoU 0.5. `source` is what `dataset` was to the detector, as in a run's "measured_on"."""
     if source not in _ORIGINS:
         return unmeasured(list(thresholds))
     ranges = dict.fromkeys(thresholds, _UNKNOWN)
     answers = unknown = 0
-    for name, outcomes in zip(dataset.names, outcomes_of(dataset, detections), strict=True):
+    for name, outcomes in zip(dataset.names, outcomes_of(dataset, detections, 0, estimate), strict=True):
         if name in thresholds:
             ranges[name], (some, open_) = _ranges(outcomes, thresholds[name])
             answers, unknown = answers + some, unknown + open_

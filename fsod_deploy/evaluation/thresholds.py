@@ -6,6 +6,7 @@ import numpy as np
 
 from ..data import Dataset
 from ..runtime import Detections
+from .found import Estimate
 from .matching import outcomes_of
 
 _LOWEST, _HIGHEST = 0.05, 0.9
@@ -14,16 +15,23 @@ _POOLED_WEIGHT = 5
 
 
 def choose_thresholds(
-    dataset: Dataset, detections: Sequence[Detections], default: float, floor: float = _LOWEST
+    dataset: Dataset,
+    detections: Sequence[Detections],
+    default: float,
+    floor: float = _LOWEST,
+    estimate: Estimate | None = None,
 ) -> dict[str, float]:
     """The thresholds with the best F1 at IoU 0.5. Where nothing was found there is no evidence, and `default` stays.
 
-    They go down to the model's `floor` only on full labels. Others hide the false alarms that low scores bring.
+    Partial labels hide the false alarms that low scores bring, unless an `estimate` stands in for the missing ones.
+    Only then, or on full labels, do thresholds go down to the model's `floor`.
     """
-    lowest = min(floor, _LOWEST) if dataset.fully_labelled else _LOWEST
-    outcomes = outcomes_of(dataset, detections, floor=lowest / 2)
-    matches = {name: one.evaluated for name, one in zip(dataset.names, outcomes, strict=True)}
-    counts = dataset.box_counts()
+    lowest = min(floor, _LOWEST) if dataset.fully_labelled or estimate else _LOWEST
+    outcomes = outcomes_of(dataset, detections, lowest / 2, estimate)
+    matches = {
+        name: one.estimated if estimate else one.evaluated for name, one in zip(dataset.names, outcomes, strict=True)
+    }
+    counts = [len(one.ground_truth) + one.unlabelled for one in outcomes]
     pooled = _best_f1([match for some in matches.values() for match in some], sum(counts), lowest) or default
     thresholds = {}
     for (name, some), count in zip(matches.items(), counts, strict=True):
@@ -51,7 +59,7 @@ def thresholds_for_precision(
     return thresholds
 
 
-def _best_f1(matches: Sequence[tuple[float, bool]], boxes: int, lowest: float) -> float | None:
+def _best_f1(matches: Sequence[tuple[float, float]], boxes: float, lowest: float) -> float | None:
     """The score midway, on a log scale, between the last detection worth keeping and the next."""
     if not any(hit for _, hit in matches):
         return None

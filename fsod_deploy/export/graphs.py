@@ -11,7 +11,7 @@ from onnxscript.rewriter import pattern
 from torch import Tensor, nn
 
 from ..data import ImageSource
-from ..models import Features, Network, best_candidates
+from ..models import PIXELS, Features, Network, best_candidates
 from ..progress import log, track
 from ..runs import trunk_inputs
 from ..runtime import CANDIDATE_NAMES, preprocess
@@ -76,11 +76,11 @@ class GraphWriter:
             return best_candidates(head(features), self._candidates)
 
         def show(head: nn.Module) -> None:
-            for inputs in self._images():
-                head(self._network.trunk(*inputs))
+            for pixels, size in self._images():
+                head(self._network.trunk(pixels, size) | {PIXELS: pixels})
 
         head = at_precision(self._network.head, self._precision, self._format, show)
-        write_graph(head, candidates, self._features, CANDIDATE_NAMES, path)
+        write_graph(head, candidates, self._features | {PIXELS: self._image[PIXELS]}, CANDIDATE_NAMES, path)
 
     def _images(self) -> Iterator[tuple[Tensor, Tensor]]:
         for image in track(self._calibration, "Calibrating"):

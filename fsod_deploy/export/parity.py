@@ -10,6 +10,7 @@ import torch
 from ..data import Dataset, ImageSource
 from ..errors import FsodError, ParityError
 from ..evaluation import score
+from ..models import PIXELS
 from ..progress import track
 from ..runs import TorchDetector
 from ..runtime import Arrays, Detections, ExportedDetector, postprocess, preprocess
@@ -84,13 +85,15 @@ def first_difference(run: Reference, exported: ExportedDetector, image: ImageSou
     features, size, original = run.features(image)
     expected = run.finish(features, [(size, original)], 0)
     inputs: Arrays = {"pixels": own.pixels[None], "size": np.array([size], np.int32)}
-    arrays = exported.trunk.run(inputs)
+    arrays = inputs | exported.trunk.run(inputs)
     swapped = {name: torch.from_numpy(arrays[name]).to(tensor.device) for name, tensor in features.items()}
     if agreement(expected, run.finish(swapped, [(size, original)], 0), limits).share < limits.matched:
-        errors = ", ".join(f"{name} {(swapped[name] - features[name]).abs().max():.2g}" for name in features)
+        errors = ", ".join(
+            f"{name} {(swapped[name] - features[name]).abs().max():.2g}" for name in features if name != PIXELS
+        )
         return f"the trunk (largest errors: {errors})"
 
-    candidates = {name: array[0] for name, array in exported.head.run(inputs | arrays).items()}
+    candidates = {name: array[0] for name, array in exported.head.run(arrays).items()}
     for stage, decoding in (("the head", run.decoding), ("postprocessing", record.decoding)):
         if agreement(expected, [postprocess(candidates, size, original, decoding, 0)], limits).share < limits.matched:
             return stage

@@ -26,6 +26,11 @@ def build_network(spec: NetworkSpec, weights: str | None, seed: int = 0) -> "Net
     """A frozen network on the CPU. What `weights` do not hold is drawn from `seed`, and the caller's seed stays."""
     import torch
 
+    from .adapters import add_adapters
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed every GPU too
-        return family_of(spec.model).build(spec, weights).eval().requires_grad_(False)
+        network = family_of(spec.model).build(spec, weights)
+        if spec.adapter_rank:
+            add_adapters(network.adaptable(), spec.adapter_rank)
+    return network.eval().requires_grad_(False)

@@ -25,12 +25,19 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if gpu is None else gpu)
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
-    """Training's precision: FP16 where it is safe on a GPU, and plain FP32 on a CPU.
+def has_bf16(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for BF16 products. Others emulate them, which is slower than FP32."""
+    features = torch.cpu.get_capabilities()
+    return device.type == "cpu" and any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def mixed_precision(device: torch.device, bf16: bool = False) -> torch.autocast:
+    """Training's precision, where it is safe: FP16 on a GPU, and on a CPU FP32 unless `bf16` is set.
 
     A step may call a layer with and without gradients, so casts of its weights must not be cached.
     """
-    return torch.autocast(device.type, dtype=torch.float16, enabled=device.type == "cuda", cache_enabled=False)
+    dtype = torch.float16 if device.type == "cuda" else torch.bfloat16
+    return torch.autocast(device.type, dtype=dtype, enabled=device.type == "cuda" or bf16, cache_enabled=False)
 
 
 @contextmanager

@@ -7,9 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .spec import NetworkSpec
+from .survey import Plan, Survey
 
 if TYPE_CHECKING:
     from .interface import Network
+
+
+ADAPTERS = "adapters"  # the part that every family has
 
 
 class Setting(NamedTuple):
@@ -60,6 +64,10 @@ class ModelFamily:
     trunk_parts: tuple[str, ...]
     classifier_parts: tuple[str, ...]  # each can learn classes whose vectors start from random values
     defaults: Defaults
+    # Over those, when adapters are trained. Its `train` is the head's parts that go with them.
+    adapter_defaults: Mapping[str, Any] = field(default_factory=dict)
+    # What `accurate` changes for such data.
+    plan: Callable[[Survey], Plan] = lambda survey: Plan({}, "this model has nothing to choose")
     threshold: float  # the score above which a run answers, until held-out labels give a better one
     spec: type[NetworkSpec] = NetworkSpec
     settings: Mapping[str, Setting] = field(default_factory=dict)

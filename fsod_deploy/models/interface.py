@@ -11,7 +11,7 @@ Boxes are x1, y1, x2, y2 in canvas pixels.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
@@ -22,11 +22,14 @@ from torch import Tensor, nn
 from torchvision.ops import box_iou
 
 from ..runtime import Canvas
+from .digeo import Margins
 from .spec import NetworkSpec
 from .targets import Target
 
 # The stored name of the feature that says whether the trunk's NMS converged.
 NMS_CONVERGED = "settled"
+# A head is given the trunk's own input under this name, beside its features. In training it is not.
+PIXELS = "pixels"
 # Named tensors, each with a leading batch axis and an otherwise fixed shape.
 Features = dict[str, Tensor]
 # What a forward pass is written for. Every form gives the same results.
@@ -112,6 +115,15 @@ class Head(Exportable):
         predictions = self(features)
         return predictions.scores[0, box_iou(boxes, predictions.boxes[0]).argmax(dim=1)]
 
+    @property
+    def margins(self) -> Margins | None:
+        """Those of an `etf` classifier."""
+        return None
+
+    def frozen_logits(self) -> Callable[..., Tensor]:
+        """A teacher for `margins`: a copy of what gives the logits now."""
+        raise NotImplementedError("a head with margins has it")
+
     def calibrate(self, features: Iterable[Features]) -> None:
         """See the training images once, before the first step."""
 
@@ -143,6 +155,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def parts(self) -> dict[str, list[nn.Parameter]]:
         """The parameters behind each name that `--train` accepts. No parameter is in two parts."""
+
+    def adaptable(self) -> list[nn.Module]:
+        """The modules whose layers get low-rank adapters."""
+        return [self.trunk]
 
     @abstractmethod
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:

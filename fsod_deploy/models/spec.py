@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+ClassifierKind = Literal["text", "linear", "cosine", "etf"]
+
 
 @dataclass(frozen=True)
 class NetworkSpec:
@@ -13,8 +15,9 @@ class NetworkSpec:
     num_classes: int
     height: int | None = None  # None: the model's own size
     width: int | None = None
-    # "text" compares regions with fixed class vectors. The other two are learned from scratch, as in TFA.
-    classifier: Literal["text", "linear", "cosine"] = "text"
+    # "text" compares regions with fixed class vectors. The others are TFA's, learned from scratch, and DiGeo's.
+    classifier: ClassifierKind = "text"
+    adapter_rank: int = 0  # of the low-rank adapters, if there are any
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """This network under those of its family's recipe keys that were given."""

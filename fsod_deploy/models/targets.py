@@ -8,6 +8,8 @@ from torchvision.ops import box_area, box_iou
 
 # A region that overlaps an ignore box by this IoU is not used as a negative for that box's class.
 _IGNORE_IOU = 0.3
+# A found box is only as exact as the detector that found it, so it teaches less of where boxes go.
+_FOUND_BOX_WEIGHT = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,20 +24,33 @@ class Target:
     # Places that hold many. A region that lies mostly inside one may be any of them.
     crowd_boxes: Tensor = field(default_factory=lambda: torch.zeros(0, 4))
     crowd_classes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.int64))
+    # For the last F of `boxes`, which label completion found: how likely each is right, under 1.
+    found_confidences: Tensor = field(default_factory=lambda: torch.zeros(0))
+
+    @property
+    def confidences(self) -> Tensor:
+        """[G]: 1 for a drawn box."""
+        return torch.cat([self.boxes.new_ones(len(self.boxes) - len(self.found_confidences)), self.found_confidences])
+
+    @property
+    def box_weights(self) -> Tensor:
+        """[G]: how much each box counts in regression."""
+        return torch.where(self.confidences < 1, _FOUND_BOX_WEIGHT * self.confidences, 1)
 
     def to(self, device: torch.device) -> "Target":
         return Target(*(getattr(self, item.name).to(device) for item in fields(self)))
 
-    def loss_mask(self, regions: Tensor, labels: Tensor) -> Tensor:
+    def loss_mask(self, regions: Tensor, labels: Tensor, confidences: Tensor | None = None) -> Tensor:
         """The [R, C] mask of logits that enter the loss, for `regions` [R, 4] with `labels` [R] from 0 to C.
 
         A class counts in the whole image if it is a negative, or if it is fully labelled and some region
         was matched to it. An ignore box only spares unmatched regions, because a label says what its box is.
-        A matched region always counts for its own class.
+        A matched region always counts for its own class. `confidences` [R] are those of the boxes that the regions
+        were matched to: a found box does not make its class fully labelled.
         """
         (matched,) = torch.nonzero(labels < len(self.negatives), as_tuple=True)
         classes = self.negatives.clone()
-        classes[labels[matched]] = True
+        classes[labels[matched if confidences is None else matched[confidences[matched] == 1]]] = True
         mask = (classes & ~self.partial).repeat(len(regions), 1)
         ignored = box_iou(regions, self.ignore_boxes) > _IGNORE_IOU
         if len(self.crowd_boxes):

@@ -2,9 +2,12 @@ from .detector import TorchDetector as TorchDetector
 from .detector import open_run as open_run
 from .feature_cache import FeatureCache as FeatureCache
 from .feature_cache import trunk_inputs as trunk_inputs
+from .regions import open_clip_crops as open_clip_crops
 from .store import FORMAT_VERSION as FORMAT_VERSION
+from .store import FOUND as FOUND
 from .store import REPORT as REPORT
 from .store import SPLIT as SPLIT
+from .store import LookRecord as LookRecord
 from .store import Manifest as Manifest
 from .store import Run as Run
 from .store import build_base as build_base

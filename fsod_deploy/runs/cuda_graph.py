@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models import Features, Network, best_candidates
+from ..models import PIXELS, Features, Network, best_candidates
 from ..runtime import Arrays
 
 _WARM_UP_PASSES = 3
@@ -46,7 +46,7 @@ class CudaGraphRunner:
     def static_pass(self, pixels: Tensor, size: Tensor) -> Features:
         """What is captured. It reads no value on the host, and after the first pass it sends none."""
         with torch.autocast("cuda", torch.float16, enabled=self._half, cache_enabled=False):
-            return best_candidates(self._head(self._trunk(pixels, size)), self._candidates)
+            return best_candidates(self._head(self._trunk(pixels, size) | {PIXELS: pixels}), self._candidates)
 
     def _capture(self, pixels: Tensor, size: Tensor) -> _Captured:
         stream = torch.cuda.Stream()

@@ -7,7 +7,7 @@ import torch
 
 from ..data import ImageSource, Size
 from ..errors import FsodError
-from ..models import Features, Network, best_candidates, choose_device, true_float32
+from ..models import PIXELS, Features, Network, best_candidates, choose_device, true_float32
 from ..runtime import (
     Arrays,
     Decoding,
@@ -42,13 +42,14 @@ class TorchDetector(Detector):
     def features(self, image: ImageSource | Preprocessed) -> tuple[Features, Size, Size]:
         """One image's features, its size on the canvas, and its own size."""
         prepared = image if isinstance(image, Preprocessed) else preprocess(image, self.network.canvas)
+        pixels, size = trunk_inputs([prepared], self._device)
         if self._cache:
             features = self._cache.features(prepared)
         else:
             with true_float32(self._device):
-                features = self.network.trunk(*trunk_inputs([prepared], self._device))
+                features = self.network.trunk(pixels, size)
         features = {name: tensor.float() for name, tensor in features.items()}  # a GPU caches some in FP16
-        return features, prepared.size, prepared.original
+        return features | {PIXELS: pixels}, prepared.size, prepared.original
 
     @torch.no_grad()
     def finish(
@@ -79,13 +80,14 @@ class TorchDetector(Detector):
         with self._clock("decode"):
             batch = [preprocess(image, self.network.canvas) for image in images]
         with self._clock("trunk"), true_float32(self._device):
-            features = self.network.trunk(*trunk_inputs(batch, self._device))
+            pixels, size = trunk_inputs(batch, self._device)
+            features = self.network.trunk(pixels, size) | {PIXELS: pixels}
             if self.device == "cuda":
                 torch.cuda.current_stream().synchronize()  # or the head would be charged for the trunk's kernels
         return self.finish(features, [(prepared.size, prepared.original) for prepared in batch], threshold)
 
-    def _thresholds(self) -> dict[str, float]:
-        return dict(zip(self.classes, self.decoding.thresholds, strict=True))
+    def _own_decoding(self) -> Decoding:
+        return self.decoding
 
     def _timings(self) -> list[StageTiming]:
         return self._clock.timings()

@@ -11,26 +11,28 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, SerializeAsAny, TypeAdapter, ValidationError
+from pydantic import BaseModel, PositiveInt, SerializeAsAny, TypeAdapter, ValidationError
 
 from ..data import Dataset, write_coco
 from ..display import html_table
 from ..errors import FsodError, check_format_version
 from ..files import cache_root, sha256_of, staged
-from ..models import NetworkSpec, build_network, family_of, model_names
+from ..models import DINOV2, NetworkSpec, build_network, family_of, model_names
 from ..runtime import Canvas, Decoding
 from ..version import __version__
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
-    from ..models import Network
+    from ..models import Head, Network
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "run.json"
 TENSORS = "weights.safetensors"
 SPLIT = "split.json"
+FOUND = "found.json"
 REPORT = "report.html"
+_LOOK = "second_look."  # what the names of its tensors begin with
 
 
 @dataclass(frozen=True, repr=False)
@@ -70,6 +72,15 @@ class Base(BaseModel, frozen=True):
     tensors_key: str | None = None
 
 
+class LookRecord(BaseModel, frozen=True):
+    """A run's second look. Its classifier is among the run's tensors."""
+
+    boxes: PositiveInt
+    weight: float
+    encoder: str | None  # an absolute path, or None for the hub's
+    encoder_key: str
+
+
 class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     network: SerializeAsAny[NetworkSpec]
@@ -77,6 +88,7 @@ class Manifest(BaseModel, frozen=True):
     canvas: Canvas
     decoding: Decoding
     candidates: int
+    second_look: LookRecord | None = None
     tensors_sha256: str
     settings: dict[str, Any]  # the recipe, as a record: loading does not depend on it
     versions: dict[str, str]
@@ -108,12 +120,15 @@ def write_run(
     split: Dataset,
     documents: dict[str, Any],
     overwrite: bool,
+    second_look: "tuple[LookRecord, nn.Linear] | None" = None,
 ) -> None:
     """Store the tensors named in `changed`, the task's own tensors, and each of `documents` as NAME.json."""
     from safetensors.torch import save
 
     kept = network.task_tensors() | set(changed)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items() if name in kept}
+    look, classifier = second_look or (None, None)
+    tensors |= classifier.state_dict(prefix=_LOOK) if classifier else {}
     with _staged_run(path, overwrite) as folder:
         (folder / TENSORS).write_bytes(save(tensors))
         base = network.base
@@ -125,6 +140,7 @@ def write_run(
             canvas=network.canvas,
             decoding=decoding,
             candidates=settings["candidates"],
+            second_look=look,
             tensors_sha256=sha256_of(folder / TENSORS),
             settings=settings,
             versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
@@ -144,7 +160,12 @@ def copy_run(
     base = manifest.base.model_copy(update={"relative": _way(path, source)})
     with _staged_run(path, overwrite) as folder:
         shutil.copyfile(run / TENSORS, folder / TENSORS)
-        _write_records(folder, manifest.model_copy(update={"decoding": decoding, "base": base}), split, documents)
+        _write_records(
+            folder,
+            manifest.model_copy(update={"format_version": FORMAT_VERSION, "decoding": decoding, "base": base}),
+            split,
+            documents,
+        )
 
 
 def _way(run: Path, source: str) -> str | None:
@@ -176,7 +197,7 @@ def _staged_run(path: Path, overwrite: bool) -> Iterator[Path]:
 def _retire(old: Path, new: Path) -> None:
     """Delete a replaced run. Whatever else the user kept in its folder moves to the new one."""
     for entry in old.iterdir():
-        if entry.name == REPORT or (new / entry.name).exists():
+        if entry.name in (REPORT, FOUND) or (new / entry.name).exists():
             entry.unlink()
         else:
             entry.rename(new / entry.name)
@@ -239,15 +260,39 @@ def build_base(path: Path, manifest: Manifest, spec: NetworkSpec, seed: int = 0)
 
 
 def load_network(path: Path, manifest: Manifest) -> "Network":
+    """As it detects: with its adapters folded in, and with its second look."""
+    from ..models import adapter_parameters, fold_adapters
+
     tensors = read_tensors(path, manifest)
+    classifier = {name.removeprefix(_LOOK): tensors.pop(name) for name in list(tensors) if name.startswith(_LOOK)}
     network = build_base(path, manifest, manifest.network)
-    if missing := network.task_tensors() - tensors.keys():
+    if missing := (network.task_tensors() | adapter_parameters(network).keys()) - tensors.keys():
         raise _damaged(path / TENSORS, f"it lacks {min(missing)}")
     try:
         network.load_state_dict(network.state_dict() | tensors)
+        if look := manifest.second_look:
+            network.head = _with_second_look(path, network, look, classifier)
     except RuntimeError:
         raise _damaged(path / MANIFEST, f"its network does not fit {TENSORS}") from None
+    fold_adapters(network)
     return network
+
+
+def _with_second_look(path: Path, network: "Network", look: LookRecord, tensors: dict[str, "Tensor"]) -> "Head":
+    from torch import nn
+
+    from ..models import CropEncoder, SecondLook
+
+    shelf = cache_root() / "weights" / Path(look.encoder or DINOV2.name).name
+    folder = str(shelf) if shelf.is_dir() and not (look.encoder and Path(look.encoder).is_dir()) else look.encoder
+    encoder = CropEncoder(folder, f"{path} needs it for its second look: put a copy of {DINOV2.name} at {shelf}.")
+    if encoder.key != look.encoder_key:
+        raise FsodError(
+            f"{path} was trained with another crop encoder than {folder or DINOV2.name}. Put that one back."
+        )
+    classifier = nn.utils.skip_init(nn.Linear, encoder.width, network.spec.num_classes).requires_grad_(False)
+    classifier.load_state_dict(tensors)
+    return SecondLook(network.head, encoder, classifier, look.boxes, look.weight)
 
 
 def _damaged(file: Path, cause: object) -> FsodError:

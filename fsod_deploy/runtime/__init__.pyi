@@ -31,6 +31,7 @@ from .plans import using_gpu as using_gpu
 from .postprocessing import CANDIDATE_NAMES as CANDIDATE_NAMES
 from .postprocessing import NMS_NOT_CONVERGED as NMS_NOT_CONVERGED
 from .postprocessing import Decoding as Decoding
+from .postprocessing import one_label_each as one_label_each
 from .postprocessing import parse_threshold as parse_threshold
 from .postprocessing import postprocess as postprocess
 from .preprocessing import Canvas as Canvas

@@ -9,7 +9,7 @@ import numpy as np
 from ..data import ImageSource, check_image, path_of
 from ..errors import FsodError, ImageError
 from .detections import Detections
-from .postprocessing import parse_threshold
+from .postprocessing import Decoding, parse_threshold
 from .stages import StageTiming
 
 
@@ -59,8 +59,8 @@ class Detector(ABC):
         """The time spent in each stage so far, or nothing if that is not known."""
         return []
 
-    def _thresholds(self) -> dict[str, float] | None:
-        """Each class's own score threshold, if the detector has any."""
+    def _own_decoding(self) -> Decoding | None:
+        """With each class's own score threshold, if the detector has any."""
         return None
 
     def _server(self) -> str | None:

@@ -11,7 +11,7 @@ from .detections import Detections
 from .detector import Detector
 from .graph_formats import GRAPH_FORMATS
 from .group import TaskGroup, choose_tasks
-from .postprocessing import postprocess
+from .postprocessing import Decoding, postprocess
 from .preprocessing import Preprocessed, preprocess
 from .repository import TaskRecord, find_task, graph_path, require_tasks
 from .session import Arrays, Session
@@ -46,8 +46,8 @@ class ExportedDetector(Detector):
         with self._clock("postprocess"):
             return _finished(outputs, prepared, self.record, threshold)
 
-    def _thresholds(self) -> dict[str, float]:
-        return dict(zip(self.classes, self.record.decoding.thresholds, strict=True))
+    def _own_decoding(self) -> Decoding:
+        return self.record.decoding
 
     def _timings(self) -> list[StageTiming]:
         return self._clock.timings()

@@ -34,6 +34,9 @@ class Decoding:
     floor: float  # nothing at or under this score is ever returned
     nms_iou: float
     max_detections: int
+    # Whether NMS also runs across classes, at any threshold but 0, and the pairs of classes that it spares.
+    one_label: bool = False
+    overlapping: tuple[tuple[int, int], ...] = ()
 
 
 def parse_threshold(value: object) -> float:
@@ -58,7 +61,12 @@ def postprocess(
     boxes, scores, classes, nms_converged = (candidates[name] for name in CANDIDATE_NAMES)
     if not nms_converged.all():
         raise ImageError(NMS_NOT_CONVERGED)
-    least = np.asarray(decoding.thresholds, np.float32)[classes] if threshold is None else np.float32(threshold)
+    thresholds = np.asarray(
+        decoding.thresholds if threshold is None else [threshold] * len(decoding.classes), np.float32
+    )
+    across = decoding.one_label and threshold != 0
+    # An object's best label stands for it, also where that is under its class's threshold and the next is not.
+    least = thresholds.min() if across else thresholds[classes]
     (rows,) = np.nonzero((scores >= least) & (scores > decoding.floor) & np.isfinite(boxes).all(axis=1))
     rows = rows[class_wise_nms(boxes[rows], classes[rows], decoding.nms_iou, decoding.max_detections)]
 
@@ -67,7 +75,29 @@ def postprocess(
     visible = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
     rows = rows[visible]
     labels = tuple(decoding.classes[index] for index in classes[rows])
-    return Detections(boxes[visible], scores[rows], classes[rows], labels)
+    found = Detections(boxes[visible], scores[rows], classes[rows], labels)
+    if across:
+        found = one_label_each(found, decoding)
+        return found[found.scores >= thresholds[found.classes]]
+    return found
+
+
+def one_label_each(found: Detections, decoding: Decoding) -> Detections:
+    """What the task's thresholds choose among: the detections that repeat no better one under another class."""
+    if not decoding.one_label:
+        return found
+    boxes, classes = found.boxes, found.classes
+    sides = np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2])
+    shared, areas = sides.clip(0).prod(axis=2), (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    repeats = (shared > decoding.nms_iou * (areas[:, None] + areas - shared)) & (classes[:, None] != classes)
+    for first, second in decoding.overlapping:
+        pair = (classes[:, None] == first) & (classes == second)
+        repeats &= ~(pair | pair.T)
+    kept = np.ones(len(found), bool)
+    for row in np.flatnonzero(repeats.any(axis=1)):
+        if kept[row]:
+            kept[row + 1 :] &= ~repeats[row, row + 1 :]
+    return found[kept]
 
 
 def class_wise_nms(boxes: NDArray[np.float32], classes: NDArray[np.int32], iou: float, limit: int) -> NDArray[np.intp]:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageEnhance
 
 from ..data import Sample, Size, read_image
+from ..evaluation import FoundBoxes
 from ..models import Target
 from ..runtime import Canvas, Preprocessed, preprocess
 from .negatives.masks import ClassMask
@@ -30,6 +31,7 @@ class View:
     window: tuple[int, int, int, int] | None = None  # x1, y1, x2, y2 in the image's pixels; None is all of it
     hflip: bool = False
     rot90: int = 0  # quarter turns anticlockwise, after the flip
+    brightness: float = 1
 
 
 def fixed_views(position: int, sample: Sample, recipe: Recipe) -> list[View]:
@@ -38,21 +40,33 @@ def fixed_views(position: int, sample: Sample, recipe: Recipe) -> list[View]:
     random = np.random.default_rng([recipe.seed, position])
     for _ in range(recipe.zoom_views):
         zoom = random.uniform(*_ZOOM)
-        window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
+        window = _window(sample, sample.width / zoom, sample.height / zoom, sample.boxes[~sample.crowd], random)
         views.append(View(position, window, recipe.hflip and bool(random.integers(2))))
     return views
 
 
-def random_view(position: int, sample: Sample, recipe: Recipe, canvas: Canvas, random: np.random.Generator) -> View:
+def random_view(
+    position: int, sample: Sample, found: FoundBoxes, recipe: Recipe, canvas: Canvas, random: np.random.Generator
+) -> View:
     """A fresh view, for training the trunk. A crop shows objects at the scale that they have on `canvas`."""
     zoom = recipe.scale_jitter ** random.uniform(-1, 1)
+    boxes = np.concatenate([sample.boxes[~sample.crowd], found.boxes])
     if recipe.crop:
         side = recipe.crop / _scale(sample, canvas) / zoom
-        window = _window(sample, side, side, random, on_box=random.random() < _CROPS_ON_BOXES)
+        window = _window(sample, side, side, boxes if random.random() < _CROPS_ON_BOXES else boxes[:0], random)
     else:
-        window = _window(sample, sample.width / zoom, sample.height / zoom, random, on_box=True)
+        window = _window(sample, sample.width / zoom, sample.height / zoom, boxes, random)
+    if recipe.shift:
+        left, top, right, bottom = window
+        across, down = (
+            round(side * random.uniform(-recipe.shift, recipe.shift)) for side in (right - left, bottom - top)
+        )
+        window = left + across, top + down, right + across, bottom + down
     turns = int(random.integers(4)) if recipe.rot90 else 0
-    return View(position, window, recipe.hflip and bool(random.integers(2)), turns)
+    hflip = recipe.hflip and bool(random.integers(2))
+    return View(
+        position, window, hflip, turns, recipe.brightness ** random.uniform(-1, 1) if recipe.brightness > 1 else 1
+    )
 
 
 def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas) -> Recipe:
@@ -87,6 +101,8 @@ def render(view: View, sample: Sample, canvas: Canvas) -> Preprocessed:
         image = image.crop(view.window)  # black outside the image
     if view.hflip:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    if view.brightness != 1:
+        image = ImageEnhance.Brightness(image).enhance(view.brightness)
     return preprocess(image.rotate(90 * view.rot90, expand=True), canvas)
 
 
@@ -96,15 +112,25 @@ def target_in(view: View, sample: Sample, mask: ClassMask, size: Size) -> Target
     objects = (visible >= _LEAST_VISIBLE) & ~sample.crowd
     truncated, crowds = (visible > 0) & ~objects & ~sample.crowd, (visible > 0) & sample.crowd
     pseudo_boxes, shown = _moved(mask.boxes, view, sample, size)
+    found_boxes, found_visible = _moved(mask.found.boxes, view, sample, size)
+    found = found_visible >= _LEAST_VISIBLE
+    cut = (found_visible > 0) & ~found
+    ignored = [
+        (boxes[truncated], sample.classes[truncated]),
+        (pseudo_boxes[shown > 0], mask.classes[shown > 0]),
+        (found_boxes[cut], mask.found.classes[cut]),
+    ]
+    ignore_boxes, ignore_classes = (torch.from_numpy(np.concatenate(column)) for column in zip(*ignored, strict=True))
     return Target(
-        boxes=torch.from_numpy(boxes[objects]),
-        classes=torch.from_numpy(sample.classes[objects]),
+        boxes=torch.from_numpy(np.concatenate([boxes[objects], found_boxes[found]])),
+        classes=torch.from_numpy(np.concatenate([sample.classes[objects], mask.found.classes[found]])),
         negatives=torch.from_numpy(mask.negatives | _labelled_elsewhere(sample, mask, objects)),
         partial=torch.from_numpy(mask.partial),
-        ignore_boxes=torch.from_numpy(np.concatenate([boxes[truncated], pseudo_boxes[shown > 0]])),
-        ignore_classes=torch.from_numpy(np.concatenate([sample.classes[truncated], mask.classes[shown > 0]])),
+        ignore_boxes=ignore_boxes,
+        ignore_classes=ignore_classes,
         crowd_boxes=torch.from_numpy(boxes[crowds]),
         crowd_classes=torch.from_numpy(sample.classes[crowds]),
+        found_confidences=torch.from_numpy(mask.found.confidences[found]).float(),
     )
 
 
@@ -132,12 +158,12 @@ def _moved(
 
 
 def _window(
-    sample: Sample, width: float, height: float, random: np.random.Generator, on_box: bool
+    sample: Sample, width: float, height: float, boxes: NDArray[np.float64], random: np.random.Generator
 ) -> tuple[int, int, int, int]:
+    """On one of `boxes`, or anywhere if there are none."""
     sides = np.maximum(np.round([width, height]), 1)
     spare = np.array([sample.width, sample.height]) - sides
-    boxes = sample.boxes[~sample.crowd]
-    if on_box and len(boxes):
+    if len(boxes):
         box = boxes[random.integers(len(boxes))]
         corner = box[:2] + random.random(2) * (box[2:] - sides - box[:2])
     else:

@@ -23,7 +23,7 @@ from ..evaluation import (
 from ..models import family_of
 from ..progress import log
 from ..runs import REPORT, Manifest, Run, check_destination, copy_run, read_manifest
-from ..runtime import Detections
+from ..runtime import Detections, one_label_each
 
 
 def calibrate_run(
@@ -49,13 +49,16 @@ def calibrate_run(
     else:
         dataset = _held_out(dataset, history.shots, run)
         detections = _detect(run, dataset, device)
+        result = score(dataset, detections)
+        detections = [one_label_each(found, manifest.decoding) for found in detections]
         thresholds |= _supported(dataset, detections, manifest, precision, given) | given
-        measured = Measured(dataset, detections, score(dataset, detections), "calibration")
+        measured = Measured(dataset, detections, result, "calibration")
         figures = expected_on(dataset, detections, thresholds, measured.source).to_json()
 
     metrics = {**history.metrics, "thresholds": thresholds, **figures}
     del metrics["format_version"]
     documents = {"metrics": metrics, "negatives": history.negatives, "losses": {"trainings": history.losses}}
+    documents |= {"found": history.found} if history.found else {}
     copy_run(run, out, thresholds, history.shots, documents, overwrite)
     if measured:
         write_report(out / REPORT, out.name, measured, thresholds, replace(history, metrics=metrics))

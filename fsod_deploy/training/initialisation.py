@@ -29,6 +29,7 @@ class Initialisation:
     prompts: dict[int, tuple[list[str], NDArray[np.float32]]]
     vectors: NDArray[np.float32] | None  # [C, D], as they are in use
     thresholds: dict[str, float]  # of the classes that an earlier run had learned
+    overlapping: tuple[tuple[int, int], ...]  # the pairs of those that it knew to share objects
 
 
 def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> Initialisation:
@@ -68,7 +69,13 @@ def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> 
     if earlier and recipe.class_vectors and vectors is not None:
         network.set_class_vectors(vectors)
     thresholds = dict(zip(learned, earlier.decoding.thresholds, strict=False)) if earlier else {}
-    return Initialisation(network.to(device), inherited, zero_shot, {} if earlier else prompts, vectors, thresholds)
+    now = {index: dataset.names.index(name) for index, name in enumerate(learned) if name in dataset.names}
+    pairs = [
+        sorted((now[a], now[b])) for a, b in (earlier.decoding.overlapping if earlier else ()) if {a, b} <= now.keys()
+    ]
+    overlapping = tuple((first, second) for first, second in pairs)
+    prompts = {} if earlier else prompts
+    return Initialisation(network.to(device), inherited, zero_shot, prompts, vectors, thresholds, overlapping)
 
 
 def choose_prompts(start: Initialisation, names: Sequence[str], measure: Callable[[], Metrics]) -> dict[str, str]:
@@ -99,6 +106,8 @@ def _spec(recipe: Recipe, num_classes: int, earlier: Manifest | None) -> Network
     spec = earlier.network if earlier else recipe.family.spec(recipe.model, num_classes)
     height, width = recipe.size or (spec.height, spec.width)
     spec = replace(spec, num_classes=num_classes, classifier=recipe.classifier, height=height, width=width)
+    if recipe.adapts and not spec.adapter_rank:  # an earlier run's go on at their own rank
+        spec = replace(spec, adapter_rank=recipe.adapter_rank)
     return spec.with_settings(recipe.family_settings)
 
 

@@ -8,17 +8,20 @@ from typing import Any
 
 from ..data import (
     Dataset,
+    Sample,
     choose_subset,
     draw_split,
     find_subsets,
     read_checked,
     read_further,
+    read_unlabelled,
     shared_images,
     with_backgrounds,
     without_trained,
 )
 from ..errors import FsodError
 from ..evaluation import check_scorable, compare_classes
+from ..models import DINOV2
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
 from .recipe import REST, Recipe, make_recipe, read_settings, with_current_keys
@@ -34,6 +37,7 @@ class Job:
     device: str | None
     overwrite: bool
     devices: int | None = None  # processes to train in; None leaves that to torchrun
+    unlabelled: tuple[Sample, ...] = ()
 
 
 def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,6 +134,8 @@ def plan(
     check_destination(out, overwrite)
     if recipe.weights not in (None, "official", "imagenet") and not Path(recipe.weights or "").exists():
         raise FsodError(f"--weights {recipe.weights} does not exist. Give a checkpoint, a model folder or a run.")
+    if recipe.crop_encoder and not Path(recipe.crop_encoder).expanduser().is_dir():
+        raise FsodError(f"--crop-encoder {recipe.crop_encoder} is not a folder. Give a copy of {DINOV2.name}.")
     if recipe.steps and not any(dataset.box_counts()):
         raise FsodError(f"{dataset.source} has no boxes to train on. Label some, or pass --steps 0 for zero-shot.")
     shots = draw_split(dataset, recipe.shots, recipe.seed) if recipe.shots else dataset
@@ -143,4 +149,9 @@ def plan(
         if not set(validation.names) & set(shots.names):
             raise FsodError(f"--val {validation.source} has none of the classes of {shots.source}. Check their names.")
         compare_classes(shots.names, validation)
-    return Job(settings, recipe, shots, validation, out, device, overwrite, devices)
+    unlabelled: tuple[Sample, ...] = ()
+    if recipe.unlabelled and recipe.negatives != "completed":
+        log.warning("Only --negatives completed learns from unlabelled images, so %s is not used.", recipe.unlabelled)
+    elif recipe.unlabelled:
+        unlabelled = read_unlabelled(shots, Path(recipe.unlabelled).expanduser(), validation, recipe.max_unlabelled)
+    return Job(settings, recipe, shots, validation, out, device, overwrite, devices, unlabelled)

@@ -22,7 +22,7 @@ from .losses import Input, LossComputer
 from .negatives.masks import ClassMask
 from .recipe import Recipe
 from .sampling import batches, repeat_factors
-from .state import State, applied, state_of, trained_parameters
+from .state import State, applied, parts_of, state_of, trained_parameters
 
 _GOOD_STATE_EVERY = 20
 
@@ -58,7 +58,7 @@ def train(
 ) -> Trained:
     """Follow a schedule of `steps` on `images`, up to the last of `stops`. The network is left as it was."""
     network, recipe, device, last = compute.network, compute.recipe, compute.device, max(stops)
-    model: nn.Module = _Objective(compute, recipe.l2_sp / len(images))
+    model: nn.Module = _Objective(compute, recipe.l2_sp * _prior_share(compute, masks, images) / len(images))
     if comm.world_size > 1:
         model = DistributedDataParallel(model, find_unused_parameters=True)
     optimizer = _optimizer(network, recipe)
@@ -106,6 +106,12 @@ def train(
     return Trained(states, history)
 
 
+def _prior_share(compute: LossComputer, masks: Sequence[ClassMask], images: Sequence[int]) -> float:
+    """What remains of `l2_sp`, which suits the drawn boxes alone. With found ones, the network may move further."""
+    drawn = max(sum(len(compute.dataset.samples[image].classes) for image in images), 1)
+    return math.sqrt(drawn / (drawn + sum(masks[image].found.confidences.sum() for image in images)))
+
+
 def schedule(step: int, steps: int, warmup: int) -> float:
     """The share of the full learning rate at `step`, counted from 0. The warm-up is at most half the steps."""
     warmup = min(warmup, steps // 2)
@@ -129,7 +135,7 @@ class _Objective(nn.Module):
         self._start = state_of(self.network) if l2_sp else {}
 
     def forward(self, inputs: Sequence[Input]) -> dict[str, Loss]:
-        with mixed_precision(self._compute.device):
+        with mixed_precision(self._compute.device, bool(self._compute.recipe.bf16)):
             losses = self._compute(inputs)
         if self._l2_sp:  # half the squared distance from the start, which keeps the network close to zero-shot
             now = trained_parameters(self.network)
@@ -163,6 +169,10 @@ def _loader(
     views = [view for some in by_image for view in some]
     samples = [compute.dataset.samples[image] for image in images]
     factors = repeat_factors(samples, len(compute.dataset.categories), recipe.repeat_threshold)
+    if recipe.adapts:  # a pass costs the same whatever it shows, so crowded images come more often
+        factors *= np.sqrt(
+            [max(len(one.classes) + len(masks[image].found), 1) for one, image in zip(samples, images, strict=True)]
+        )
     size = recipe.batch_size if recipe.trains_trunk else min(recipe.batch_size, len(views))
     order = batches(np.repeat(factors, [len(some) for some in by_image]), size, recipe.seed)
     passes = min(recipe.accumulation_steps, size)
@@ -181,7 +191,7 @@ def _loader(
 def _optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
     groups = [
         {"params": parameters, "lr": recipe.part_rates.get(name, recipe.learning_rate)}
-        for name, parameters in network.parts().items()
+        for name, parameters in parts_of(network).items()
         if name in recipe.parts
     ]
     return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
@@ -196,11 +206,11 @@ def _fingerprint(
     compute: LossComputer, masks: Sequence[ClassMask], images: Sequence[int], steps: int, stops: Collection[int]
 ) -> str:
     network, tensors = compute.network, compute.network.state_dict()
-    task = tensors_key(tensors[name] for name in network.task_tensors())
+    task = tensors_key(tensors[name] for name in network.task_tensors() | trained_parameters(network).keys())
     digest = hashlib.sha256(f"{compute.recipe!r} {network.base} {task} {steps} {sorted(stops)}".encode())
     for image in images:
         sample = compute.dataset.samples[image]
         digest.update(f"{sample.id!r} {sample.path.stat().st_mtime_ns}".encode())
-        for array in (sample.boxes, sample.classes, sample.crowd, *vars(masks[image]).values()):
+        for array in (sample.boxes, sample.classes, sample.crowd, *masks[image].arrays()):
             digest.update(array.tobytes())
     return digest.hexdigest()[:32]

@@ -1,14 +1,20 @@
 """From a batch of views to its losses: through cached features, or through the trunk when that is trained."""
 
+import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cached_property
+from tempfile import TemporaryFile
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 import torch
+from safetensors.torch import load, save
 
 from ..data import Dataset, Size
+from ..evaluation import FoundBoxes
 from ..models import Features, Loss, Network, Target
 from ..runs import FeatureCache, trunk_inputs
 from ..runtime import Preprocessed
@@ -67,30 +73,61 @@ class LossComputer(ABC):
         return self.network.head.losses(examples, targets, [torch.Generator().manual_seed(one.seed) for one in inputs])
 
 
+class _Prepared(NamedTuple):
+    found: FoundBoxes  # what it was matched with, beside the drawn boxes
+    size: Size
+    example: Features | tuple[int, int]  # or its start and length in the scratch file
+
+
 class CachedLossComputer(LossComputer):
-    def __init__(self, network: Network, dataset: Dataset, recipe: Recipe, cache: FeatureCache) -> None:
+    """The images from position `labelled` on are unlabelled. Each has one view, which waits on disk."""
+
+    def __init__(self, network: Network, dataset: Dataset, recipe: Recipe, cache: FeatureCache, labelled: int) -> None:
         super().__init__(network, dataset, recipe)
         self._cache = cache
-        self._kept: dict[View, tuple[Features, Size]] = {}
+        self._labelled = labelled
+        self._kept: dict[View, _Prepared] = {}
         self._room = _MEMORY_BYTES
 
+    @cached_property
+    def _scratch(self) -> IO[bytes]:
+        file = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
     def views(self, image: int) -> list[View]:
-        return fixed_views(image, self.dataset.samples[image], self.recipe)
+        return fixed_views(image, self.dataset.samples[image], self.recipe) if image < self._labelled else [View(image)]
 
     def __call__(self, inputs: Sequence[Input]) -> dict[str, Loss]:
         examples, sizes = zip(*map(self._prepared, inputs), strict=True)
         return self._head_losses(examples, list(map(self._target, inputs, sizes)), inputs)
 
     def _prepared(self, one: Input) -> tuple[Features, Size]:
-        if one.view in self._kept:
-            return self._kept[one.view]
+        if (kept := self._kept.get(one.view)) and kept.found is one.mask.found:
+            return kept.example if isinstance(kept.example, dict) else self._read(*kept.example), kept.size
+        if kept and isinstance(self._kept.pop(one.view).example, dict):
+            self._room += _bytes(cast(Features, kept.example))
         image = render(one.view, self.dataset.samples[one.view.image], self.network.canvas)
         with torch.no_grad():
             example = self.network.head.prepare(self._cache.features(image), self._target(one, image.size))
-        self._room -= sum(tensor.nbytes for tensor in example.values())
-        if self._room >= 0:
-            self._kept[one.view] = example, image.size
+        if one.view.image >= self._labelled:
+            self._kept[one.view] = _Prepared(one.mask.found, image.size, self._write(example))
+        elif _bytes(example) <= self._room:
+            self._room -= _bytes(example)
+            self._kept[one.view] = _Prepared(one.mask.found, image.size, example)
         return example, image.size
+
+    def _write(self, example: Features) -> tuple[int, int]:
+        start = self._scratch.seek(0, os.SEEK_END)
+        return start, self._scratch.write(save({name: tensor.contiguous() for name, tensor in example.items()}))
+
+    def _read(self, start: int, length: int) -> Features:
+        self._scratch.seek(start)
+        return {name: tensor.to(self.device) for name, tensor in load(self._scratch.read(length)).items()}
+
+
+def _bytes(example: Features) -> int:
+    return sum(tensor.nbytes for tensor in example.values())
 
 
 class LiveLossComputer(LossComputer):
@@ -99,7 +136,10 @@ class LiveLossComputer(LossComputer):
 
     def draw(self, views: Sequence[View], masks: Sequence[ClassMask], random: np.random.Generator) -> list[Input]:
         samples, canvas = self.dataset.samples, self.network.canvas
-        views = [random_view(view.image, samples[view.image], self.recipe, canvas, random) for view in views]
+        views = [
+            random_view(view.image, samples[view.image], masks[view.image].found, self.recipe, canvas, random)
+            for view in views
+        ]
         return super().draw(views, masks, random)
 
     def load(self, inputs: Sequence[Input]) -> list[Input]:

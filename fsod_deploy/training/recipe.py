@@ -23,7 +23,7 @@ from pydantic import (
 
 from ..data import YAML_NULLS, LabelMapping, Size, load_yaml
 from ..errors import FsodError
-from ..models import DEFAULT_MODEL, FAMILIES, ModelFamily, Sides, family_of, model_names
+from ..models import ADAPTERS, DEFAULT_MODEL, FAMILIES, ClassifierKind, ModelFamily, Sides, family_of, model_names
 from ..progress import log
 
 MAX_SIDE = 4096
@@ -63,14 +63,18 @@ class Recipe(BaseModel):
     weights: Text | None = None
     class_vectors: Text | None = None
     prompts: dict[str, Texts] = {}
-    classifier: Literal["text", "linear", "cosine"] = "text"
+    classifier: ClassifierKind = "text"
     size: Annotated[Size, Sides()] | None = None
+    adapter_rank: int = Field(16, ge=1, le=256)
+    crop_encoder: Text | None = None
+    second_look: int = Field(0, ge=0, le=256)
 
     # Its detections
     candidates: int = Field(2048, ge=1, le=3840)  # TensorRT's TopK stops at 3840
     nms_iou: Fraction = 0.5
     max_detections: int = Field(300, ge=1, le=3840)
     threshold: Fraction | None = None
+    one_label: bool = True
 
     # The labels
     rename: dict[str, str] = {}
@@ -78,15 +82,18 @@ class Recipe(BaseModel):
     complete_classes: Names = ()
     complete_images: Names = ()
     backgrounds: Text | None = None
+    unlabelled: Text | None = None
+    max_unlabelled: int = Field(150, ge=0)
     shots: Count | None = None
     seed: int = Field(0, ge=0, lt=2**32)
-    negatives: Literal["pseudo", "naive", "fed", "inverse-fed", "declared"] = "pseudo"
+    negatives: Literal["completed", "pseudo", "naive", "fed", "inverse-fed", "declared"] = "pseudo"
     subset_size: Count | None = None
     teachers: Texts = ("zero-shot",)
     teacher_threshold: Fraction = 0.2
     teacher_recall: Fraction = 0
     teacher_votes: Count | None = None
     mask: Literal["image", "region"] = "image"
+    completion_rounds: int = Field(2, ge=1, le=10)
 
     # The views
     hflip: bool = True
@@ -94,6 +101,8 @@ class Recipe(BaseModel):
     crop: int | None = Field(None, ge=64, le=MAX_SIDE, multiple_of=32)
     rot90: bool = False
     scale_jitter: float = Field(1, ge=1, le=10)
+    shift: float = Field(0, ge=0, le=0.5)
+    brightness: float = Field(1, ge=1, le=4)
 
     # The optimiser
     train: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = ("all",)
@@ -106,14 +115,18 @@ class Recipe(BaseModel):
     weight_decay: float = Field(1e-4, ge=0)
     l2_sp: float = Field(0, ge=0)
     repeat_threshold: Fraction = 0
+    self_distillation: bool = False
+    bf16: bool | None = None
 
     # Selection
+    search: bool = False
+    fallback: Text | None = None
     folds: int = Field(2, ge=0, le=10)
     val: Text | None = None
     stop_early: bool = True
     strengths: tuple[Annotated[float, Field(gt=0, le=4)], ...] = (0.5,)
 
-    @field_validator("model")
+    @field_validator("model", "fallback")
     @classmethod
     def _known_model(cls, name: str) -> str:
         if name not in model_names():
@@ -131,10 +144,9 @@ class Recipe(BaseModel):
     def _consistent(self) -> Self:
         named = () if self.train in (("all",), ("auto",)) else self.train
         for part in (*named, *self.part_rates):
-            if part not in self.family.parts:
+            if part not in (parts := (*self.family.parts, ADAPTERS)):
                 raise ValueError(
-                    f"{self.model} has no part {part!r}. --train takes any of {', '.join(self.family.parts)}, "
-                    "or all or auto alone"
+                    f"{self.model} has no part {part!r}. --train takes any of {', '.join(parts)}, or all or auto alone"
                 )
         if self.folds == 1:
             raise ValueError("folds is 1. Cross-validation needs 2 or more; 0 turns it off")
@@ -142,6 +154,10 @@ class Recipe(BaseModel):
             raise ValueError(f"teacher_votes is {self.teacher_votes}, with only {len(self.teachers)} teachers")
         if self.classifier != "text" and (self.class_vectors or self.prompts):
             raise ValueError(f"a {self.classifier} classifier uses no class vectors or prompts. Leave them out")
+        if self.self_distillation and (self.classifier != "etf" or self.adapts or self.negatives == "completed"):
+            raise ValueError(
+                "self_distillation is DiGeo's. It needs `classifier: etf`, and no adapters or completed labels"
+            )
         if self.class_vectors and self.prompts:
             raise ValueError("class_vectors replace the text encoder, so prompts have no effect. Give one of them")
         foreign = type(self).model_fields.keys() - Recipe.model_fields.keys() - self.family.settings.keys()
@@ -174,8 +190,21 @@ class Recipe(BaseModel):
         return self.family.parts if self.train == ("all",) else self.train
 
     @property
+    def default_threshold(self) -> float:
+        return self.family.threshold if self.threshold is None else self.threshold
+
+    @property
+    def adapts(self) -> bool:
+        return ADAPTERS in self.parts
+
+    @property
     def trains_trunk(self) -> bool:
-        return not set(self.family.trunk_parts).isdisjoint(self.parts)
+        return self.adapts or not set(self.family.trunk_parts).isdisjoint(self.parts)
+
+    @property
+    def has_teachers(self) -> bool:
+        """Label completion falls back on pseudo-negatives."""
+        return self.negatives in ("completed", "pseudo")
 
 
 def make_recipe(given: Mapping[str, Any], where: object = "the settings") -> Recipe:
@@ -184,7 +213,14 @@ def make_recipe(given: Mapping[str, Any], where: object = "the settings") -> Rec
     first = _validate(given, where)
     defaults_for = partial(first.family.defaults, weights=first.weights, classifier=first.classifier)
     train = given.get("train", defaults_for(trains_trunk=False)["train"])
-    defaults = defaults_for(trains_trunk=_validate({"model": first.model, "train": train}, where).trains_trunk)
+    depth = _validate({"model": first.model, "train": train}, where)
+    defaults = defaults_for(trains_trunk=depth.trains_trunk)
+    if depth.adapts:
+        defaults |= first.family.adapter_defaults
+        if depth.train == (ADAPTERS,):  # the head goes with them
+            train = (ADAPTERS, *(part for part in first.family.parts if part in defaults["train"]))
+    if first.unlabelled or (first.classifier == "text" and (depth.adapts or not depth.trains_trunk)):
+        defaults["negatives"] = "completed"
     if "steps" in given:
         defaults["stop_early"] = False
     rates = defaults.get("part_rates", {}) | first.part_rates
@@ -200,14 +236,19 @@ def with_current_keys(settings: Mapping[str, Any], where: object = "the settings
     return given
 
 
+def own_recipe(name: str) -> Path:
+    return Path(str(files("fsod_deploy.configs")), f"{name}.yaml")
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """The keys of a recipe file. Relative paths in it start from its folder.
 
     A name such as `accurate` that is no file stands for the project's own recipe.
     """
-    own = Path(str(files("fsod_deploy.configs")), f"{path.stem}.yaml")
+    own = own_recipe(path.stem)
     if not path.exists() and str(path) in (path.stem, f"configs/{own.name}") and own.is_file():
-        log.info("%s is no file here, so the project's own recipe of that name is used.", path)
+        if str(path) != path.stem:
+            log.info("%s is no file here, so the project's own recipe of that name is used.", path)
         path = own
     document = None if path.is_file() and not path.stat().st_size else load_yaml(path)
     if not isinstance(document, dict | None):
@@ -221,7 +262,15 @@ def read_settings(path: Path) -> dict[str, Any]:
             return value
         return str(path.parent / os.path.expanduser(value))  # noqa: PTH111  (Path's raises for an unknown user)
 
-    for key in settings.keys() & {"weights", "class_vectors", "teachers", "val", "backgrounds"}:
+    for key in settings.keys() & {
+        "weights",
+        "class_vectors",
+        "teachers",
+        "val",
+        "backgrounds",
+        "unlabelled",
+        "crop_encoder",
+    }:
         if (key, value := settings[key]) == ("val", REST):
             continue
         settings[key] = list(map(locate, value)) if isinstance(value, list) else locate(value)

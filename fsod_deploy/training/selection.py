@@ -23,7 +23,7 @@ Detect = Callable[[State, Sequence[Sample]], list[Detections]]
 
 
 class Fit(Protocol):
-    def __call__(self, images: Sequence[int], *, steps: int, stops: Collection[int], title: str) -> Trained: ...
+    def __call__(self, held_out: Sequence[int], *, steps: int, stops: Collection[int], title: str) -> Trained: ...
 
 
 MAX_HELD_OUT = 300
@@ -47,12 +47,13 @@ ZERO_SHOT = Candidate(1, 0)
 @dataclass(frozen=True)
 class Selection:
     chosen: Candidate
-    source: str  # what the figures come from: "cross-validation", "validation" or "training"
+    source: str  # what the figures come from: "cross-validation", "held-out", "validation" or "training"
     held_out: Dataset
     metrics: dict[Candidate, Metrics]
     detections: list[Detections]  # of the chosen candidate, on `held_out`
     state: State  # of the chosen candidate, trained on all the shots
     histories: dict[str, LossHistory]  # of each training, by its title
+    folds: Sequence[Sequence[int]] = ()  # the shots that `held_out` consists of, if it does
 
 
 def held_out_images(dataset: Dataset, seed: int, limit: int = MAX_HELD_OUT) -> list[int]:
@@ -76,7 +77,7 @@ def deal_folds(dataset: Dataset, images: Sequence[int], count: int) -> list[list
     return [sorted(order[fold::count]) for fold in range(min(count, len(order)))]
 
 
-def _outside(dataset: Dataset, fold: Sequence[int]) -> list[int]:
+def outside(dataset: Dataset, fold: Sequence[int]) -> list[int]:
     """The images that may be trained on while `fold` is held out: neither its own nor copies of them."""
     held = subset(dataset, fold).samples
     barred = {*held, *shared_images(dataset, held)}
@@ -88,7 +89,7 @@ def held_out_labels(dataset: Dataset, folds: Sequence[Sequence[int]]) -> Dataset
     training has none of them, so it says nothing about a training that has."""
     samples = []
     for fold in folds:
-        rest = subset(dataset, _outside(dataset, fold))
+        rest = subset(dataset, outside(dataset, fold))
         unlearned = [index for index, boxes in enumerate(rest.box_counts()) if not boxes]
         for sample in subset(dataset, fold).samples:
             kept = sample.with_rows(~np.isin(sample.classes, unlearned))
@@ -104,28 +105,27 @@ def train_and_select(
         candidates.append(Candidate(0.5, 1))
     if zero_shot:
         candidates += [Candidate(1, strength) for strength in (*recipe.strengths, 0) if strength != 1]
-    everything = range(len(shots.samples))
     folds = deal_folds(shots, held_out_images(shots, recipe.seed), recipe.folds)
     held_out = held_out_labels(shots, folds)
-    trials: dict[str, tuple[Sequence[int], Sequence[Sample]]]  # by title: the images to train on, and to score on
+    trials: dict[str, tuple[Sequence[int], Sequence[Sample]]]  # by title: the images to leave out, and to score on
     if validation:
-        source, held_out, trials = "validation", validation, {"Training": (everything, validation.samples)}
+        source, held_out, trials = "validation", validation, {"Training": ((), validation.samples)}
     elif any(held_out.box_counts()):
         source = "cross-validation"
         trials = {
-            f"Cross-validation, fold {number} of {len(folds)}": (_outside(shots, fold), subset(shots, fold).samples)
+            f"Cross-validation, fold {number} of {len(folds)}": (fold, subset(shots, fold).samples)
             for number, fold in enumerate(folds, 1)
         }
     else:
         source, held_out = "training", subset(shots, held_out_images(shots, recipe.seed, 24))
-        trials = {"Training": (everything, held_out.samples)}
+        trials = {"Training": ((), held_out.samples)}
         candidates = [candidate for candidate in candidates if candidate in (AS_TRAINED, ZERO_SHOT)]
 
     found: dict[Candidate, list[Detections]] = {candidate: [] for candidate in candidates}
     histories = {}
-    for title, (images, samples) in trials.items():
-        steps = math.ceil(recipe.steps * len(images) / len(everything))
-        states, histories[title] = fit(images, steps=steps, stops={one.stop(steps) for one in found}, title=title)
+    for title, (fold, samples) in trials.items():
+        steps = math.ceil(recipe.steps * len(outside(shots, fold)) / len(shots))
+        states, histories[title] = fit(fold, steps=steps, stops={one.stop(steps) for one in found}, title=title)
         for candidate, detections in found.items():
             detections += detect(interpolate(start, states[candidate.stop(steps)], candidate.strength), samples)
 
@@ -133,9 +133,18 @@ def train_and_select(
     chosen = AS_TRAINED if source == "training" else choose(metrics, trusted=source == "validation")
     stop = chosen.stop(recipe.steps)
     if chosen != ZERO_SHOT and "Training" not in histories:
-        states, histories["Training"] = fit(everything, steps=recipe.steps, stops={stop}, title="Training")
+        states, histories["Training"] = fit((), steps=recipe.steps, stops={stop}, title="Training")
     state = start if chosen == ZERO_SHOT else interpolate(start, states[stop], chosen.strength)
-    return Selection(chosen, source, held_out, metrics, found[chosen], state, histories)
+    return Selection(
+        chosen,
+        source,
+        held_out,
+        metrics,
+        found[chosen],
+        state,
+        histories,
+        folds if source == "cross-validation" else (),
+    )
 
 
 def choose(metrics: Mapping[Candidate, Metrics], trusted: bool) -> Candidate:

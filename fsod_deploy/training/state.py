@@ -6,15 +6,24 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..models import Network
+from ..models import ADAPTERS, Network, adapter_parameters
 
 State = dict[str, Tensor]
 
 
 def unfreeze(network: Network, parts: Collection[str]) -> None:
-    for name, parameters in network.parts().items():
+    for name, parameters in parts_of(network).items():
         for parameter in parameters:
             parameter.requires_grad_(name in parts)
+
+
+def parts_of(network: Network) -> dict[str, list[nn.Parameter]]:
+    """The family's parts and the adapters, which lie within those and belong to none of them."""
+    adapters = list(adapter_parameters(network).values())
+    apart = set(adapters)
+    return {name: [one for one in some if one not in apart] for name, some in network.parts().items()} | {
+        ADAPTERS: adapters
+    }
 
 
 def trained_parameters(network: Network) -> dict[str, nn.Parameter]:

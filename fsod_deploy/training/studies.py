@@ -7,14 +7,24 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..data import Dataset, Labels, count_seen, draw_split, load_json, merge_splits, shared_images, without_trained
+from ..data import (
+    Dataset,
+    Labels,
+    class_indices,
+    count_seen,
+    draw_split,
+    load_json,
+    merge_splits,
+    shared_images,
+    without_trained,
+)
 from ..errors import FsodError, check_format_version
 from ..evaluation import Metrics, Result, check_scorable, compare_classes, evaluate
 from ..files import sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
 from .job import plan, validates_on_rest
-from .recipe import make_recipe, with_current_keys
+from .recipe import make_recipe, own_recipe, read_settings, with_current_keys
 
 R = TypeVar("R")
 
@@ -23,16 +33,18 @@ MANIFEST = "study.json"
 ZERO_SHOT = "zero-shot"
 
 # Each method is a kind of split, and some settings.
-METHODS: dict[str, tuple[Labels, dict[str, str]]] = {
+METHODS: dict[str, tuple[Labels, dict[str, Any]]] = {
     "naive": ("federated", {"negatives": "naive"}),
     "fed": ("federated", {"negatives": "fed"}),
     "inverse-fed": ("federated", {"negatives": "inverse-fed"}),
     "declared": ("federated", {"negatives": "declared"}),
     "pseudo": ("federated", {"negatives": "pseudo"}),
+    "completed": ("federated", {"negatives": "completed"}),
     "true-negatives": ("true-negatives", {"negatives": "declared"}),
     "exhaustive": ("exhaustive", {"negatives": "naive"}),
     "tfa-linear": ("federated", {"negatives": "naive", "classifier": "linear", "train": "classifier,box"}),
     "tfa-cosine": ("federated", {"negatives": "naive", "classifier": "cosine", "train": "classifier,box"}),
+    "digeo": ("federated", read_settings(own_recipe("digeo"))),
 }
 
 
@@ -53,7 +65,11 @@ class Study:
         results = [self._result(ZERO_SHOT, 0, 0, self.train, {"steps": 0})]
         for count, seed, method in product(shots, range(seeds), methods):
             labels, settings = METHODS[method]
-            results.append(self._result(method, count, seed, draw_split(self.train, count, seed, labels), settings))
+            split = draw_split(self.train, count, seed, labels)
+            if method == "digeo" and self.novel:  # it learns from all the base classes' boxes, not from a balanced set
+                novel = class_indices(self.train, self.novel)
+                split = merge_splits([split if index in novel else self.train for index in range(len(split.names))])
+            results.append(self._result(method, count, seed, split, settings))
         if best_split and self.validation:
             for count in shots:
                 split = self._best_split(methods[-1], count, seeds, self.validation)
@@ -81,10 +97,10 @@ class Study:
         for method in methods:
             plan(self.train, self.validation, self.out / "runs" / "-", self._settings(METHODS[method][1]), None, False)
         recipe = make_recipe(self._settings({}))
-        if "pseudo" in methods:
+        if {"pseudo", "completed"} & set(methods):
             from .negatives.teachers import outside_teachers
 
-            outside_teachers(recipe, self.train, self.device)
+            outside_teachers(recipe.model_copy(update={"negatives": "pseudo"}), self.train, self.device)
 
         files = {"train": self.train, "test": self.test, "val": self.validation}
         identity = {

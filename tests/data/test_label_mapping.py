@@ -10,7 +10,7 @@ from fsod_deploy.data.label_mapping import LabelMapping
 from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.splits import draw_split
 from fsod_deploy.training.job import plan, read_data
-from fsod_deploy.training.selection import _outside
+from fsod_deploy.training.selection import outside
 from tests.data.exports import HEIGHT, SCENE, WIDTH, scene_of, voc
 from tests.data.support import dataset, datasets, logged, sample
 from tests.support import run_cli
@@ -83,7 +83,7 @@ def test_copies_that_disagree_stay_apart_but_never_validate_each_other(tmp_path)
     data = copies(tmp_path, {"a": [CAT], "b": [("cat", DOG[1])]})
     assert len(data.samples) == 2
     assert "disagree on cat" in data.warnings[0]
-    assert _outside(data, [0]) == []
+    assert outside(data, [0]) == []
 
 
 def test_blank_images_are_not_copies(tmp_path):

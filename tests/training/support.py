@@ -36,6 +36,7 @@ def small_detic(folder, classes=3):
         "proposals": 16,
         "training_proposals": 16,
         "sampled_boxes": 8,
+        "negatives": "pseudo",
         "shots": 1,
         "steps": 2,
     }

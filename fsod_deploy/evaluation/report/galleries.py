@@ -2,10 +2,15 @@
 
 import base64
 import io
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from typing import Any, NamedTuple
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from ...data import Dataset, Sample, Size, read_image
@@ -15,8 +20,11 @@ from .figures import ClassFigures
 
 GALLERY_SIZE = 24
 MOST_TRAINING_IMAGES = 300
+_MOST_FOUND_IMAGES = 60
 _CROP_SIDE, _WHOLE_SIDE = 200, 360
 _CONTEXT = 1.8  # a crop's side, in sides of its box
+
+T = TypeVar("T")
 
 
 class Outline(NamedTuple):
@@ -81,7 +89,47 @@ def training_tile(shots: Dataset, sample: Sample, record: Mapping[str, Any]) -> 
     return Tile(_address(sample, window, _WHOLE_SIDE), window, outlines, " ".join(notes).strip(), sample.path.name)
 
 
-def _in_turns(groups: Iterable[tuple[ClassFigures, Sequence[Any]]]) -> Iterable[tuple[ClassFigures, Any]]:
+def found_tiles(shots: Dataset, record: Mapping[str, Any]) -> list[Tile]:
+    """The images of a run's found.json, those with the most found boxes first."""
+    samples, tiles = {sample.id: sample for sample in shots.samples}, []
+    for image in sorted(record["images"], key=lambda image: -len(image["boxes"]))[:_MOST_FOUND_IMAGES]:
+        sample = samples.get(image["id"]) or _unlabelled(image)
+        found = [Outline("found", f"{one['label']} {one['confidence']:.2f}", one["box"]) for one in image["boxes"]]
+        counts = ", ".join(
+            f"{count} {name}" for name, count in Counter(one["label"] for one in image["boxes"]).most_common()
+        )
+        window = 0, 0, sample.width, sample.height
+        tiles.append(
+            Tile(
+                _address(sample, window, _WHOLE_SIDE), window, found + _labels(shots, sample), counts, sample.path.name
+            )
+        )
+    return tiles
+
+
+def doubtful_tiles(shots: Dataset, record: Mapping[str, Any]) -> list[Tile]:
+    """Crops of the found boxes with the least confidence, of each class in turn."""
+    samples, by_class = {sample.id: sample for sample in shots.samples}, defaultdict(list)
+    for image in record["images"]:
+        for one in image["boxes"]:
+            by_class[one["label"]].append((one["confidence"], one["box"], image))
+    tiles = []
+    for name, (confidence, box, image) in _in_turns(
+        (name, sorted(some, key=itemgetter(0))) for name, some in by_class.items()
+    ):
+        alone = replace(shots, samples=(samples.get(image["id"]) or _unlabelled(image),))
+        tiles.append(_crop(alone, 0, Outline("found", name, box), f"{name} {confidence:.2f}"))
+    return tiles
+
+
+def _unlabelled(image: Mapping[str, Any]) -> Sample:
+    none = np.zeros(0, np.int64)
+    return Sample(
+        "", Path(image["image"]), image["width"], image["height"], np.zeros((0, 4)), none, none > 0, np.zeros(0)
+    )
+
+
+def _in_turns(groups: Iterable[tuple[T, Sequence[Any]]]) -> Iterable[tuple[T, Any]]:
     pairs = ([(one, item) for item in items[:GALLERY_SIZE]] for one, items in groups)
     return islice(filter(None, chain.from_iterable(zip_longest(*pairs))), GALLERY_SIZE)
 

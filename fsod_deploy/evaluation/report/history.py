@@ -5,7 +5,7 @@ from typing import Any
 
 from ...data import Dataset, find_subsets, load_json, read_subset
 from ...errors import FsodError, check_format_version
-from ...runs import FORMAT_VERSION, SPLIT
+from ...runs import FORMAT_VERSION, FOUND, SPLIT
 from .page import Training
 
 
@@ -18,7 +18,8 @@ def read_history(run: Path) -> Training:
     metrics = _read(run / "metrics.json", {"steps", "trained"})
     negatives = _read(run / "negatives.json", {"method", "teachers", "images"})
     losses = _read(run / "losses.json", {"trainings"})["trainings"] if (run / "losses.json").is_file() else {}
-    return Training(read_shots(run), metrics, negatives, losses)
+    found = _read(run / FOUND, {"rounds", "classes", "images"}) if (run / FOUND).is_file() else None
+    return Training(read_shots(run), metrics, negatives, losses, found)
 
 
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:

@@ -14,12 +14,21 @@ from ...files import write_text
 from ...runtime import Detections
 from ...version import __version__
 from ..expected import expected_on, range_text, unmeasured
+from ..found import Estimate
 from ..matching import outcomes_of
 from ..metrics import Metrics
 from ..thresholds import choose_thresholds
 from .advice import advice_for
 from .figures import ClassFigures, confusions_of
-from .galleries import GALLERY_SIZE, MOST_TRAINING_IMAGES, galleries, masked_classes, training_tile
+from .galleries import (
+    GALLERY_SIZE,
+    MOST_TRAINING_IMAGES,
+    doubtful_tiles,
+    found_tiles,
+    galleries,
+    masked_classes,
+    training_tile,
+)
 from .loss_curves import loss_curves
 
 _MOST_CURVES = 48
@@ -33,6 +42,7 @@ class Measured:
     metrics: Metrics
     source: str  # "test", or a run's "measured_on"
     seen: int = 0  # images that should have been new to the detector, and were not
+    estimate: Estimate | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Training:
     metrics: Mapping[str, Any]
     negatives: Mapping[str, Any]
     losses: Mapping[str, Mapping[str, Sequence[float]]] = field(default_factory=dict)  # by training and name, per step
+    found: Mapping[str, Any] | None = None
 
 
 def check_destination(path: Path) -> None:
@@ -77,7 +88,13 @@ def write_report(
         classes=classes,
         expected=unmeasured(dataset.names)
         if measured.seen
-        else expected_on(dataset, measured.detections, {one.name: one.threshold for one in classes}, measured.source),
+        else expected_on(
+            dataset,
+            measured.detections,
+            {one.name: one.threshold for one in classes},
+            measured.source,
+            measured.estimate,
+        ),
         range_text=range_text,
         curves=sorted((one for one in classes if one.ap is not None), key=lambda one: one.ap or 0)[:_MOST_CURVES],
         confusions=confusions_of(classes),
@@ -87,6 +104,8 @@ def write_report(
         shots=shots,
         loss_curves=loss_curves(training.losses) if training else [],
         training=training,
+        found_tiles=found_tiles(training.shots, training.found) if training and training.found else [],
+        doubtful_tiles=doubtful_tiles(training.shots, training.found) if training and training.found else [],
         **_teacher(training),
     )
     write_text(path, page.encode(errors="replace").decode())  # a file name need not be valid text

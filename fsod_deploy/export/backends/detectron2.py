@@ -21,6 +21,8 @@ class Detectron2Backend(Backend):
             raise FsodError(f"--format detectron2 is for Detic, and {run} is {spec.model}. Use onnx.")
         if spec.classifier == "linear":
             raise FsodError(f"{run} has a bias per class, which Detic's layout cannot hold. Use --classifier cosine.")
+        if request.manifest.second_look:
+            raise FsodError(f"{run} takes a second look, which Detic cannot. Fine-tune with `second_look: 0`.")
         if request.precision != "fp32" or request.check:
             raise FsodError("--format detectron2 writes the run's own FP32 tensors. Leave out --precision and --check.")
         if name in ("", "..") or Path(name).name != name:

@@ -26,8 +26,8 @@ class CellTargets(NamedTuple):
     distances: Tensor  # [L, 4] in strides; meaningful where `regressed`
 
 
-def cell_targets(boxes: Tensor, cells: Cells) -> CellTargets:
-    """What every cell should say about one image's `boxes` [G, 4]."""
+def cell_targets(boxes: Tensor, cells: Cells, confidences: Tensor | float = 1.0) -> CellTargets:
+    """What every cell should say about one image's `boxes` [G, 4]. Each counts as much as its confidence."""
     centres, strides = constant(cells.centres, boxes), constant(cells.strides, boxes)
     if not len(boxes):
         zeros = boxes.new_zeros(len(centres))
@@ -49,7 +49,7 @@ def cell_targets(boxes: Tensor, cells: Cells) -> CellTargets:
     nearest = remoteness.masked_fill(~qualifies, torch.inf).argmin(1)
     return CellTargets(
         heatmap=heatmap.masked_fill(heatmap < _TINY, 0),
-        positives=(on_level & (steps == 0)).sum(1).float(),
+        positives=((on_level & (steps == 0)) * confidences).sum(1),
         regressed=qualifies.any(1),
         distances=distances[torch.arange(len(centres), device=boxes.device), nearest],
     )
@@ -57,7 +57,7 @@ def cell_targets(boxes: Tensor, cells: Cells) -> CellTargets:
 
 def centernet_losses(heatmap: Tensor, distances: Tensor, cells: Cells, targets: Sequence[Target]) -> dict[str, Loss]:
     """From the head's outputs for a batch."""
-    per_image = [cell_targets(target.boxes, cells) for target in targets]
+    per_image = [cell_targets(target.boxes, cells, target.confidences) for target in targets]
     ignored = torch.stack([_ignored(target, cells) for target in targets]) & (
         torch.stack([one.heatmap for one in per_image]) == 0
     )

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from annotated_types import Ge, Interval
 
-from ..family import Download, ModelFamily, Setting
+from ..family import ADAPTERS, Download, ModelFamily, Setting
 from ..spec import NetworkSpec
+from ..survey import Plan, Survey
 from .variants import VARIANTS
 
 if TYPE_CHECKING:
     from .network import Detic
+
+_OBJECT = 28  # pixels: under this, an object has few cells on the finest level
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,27 @@ def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> di
     defaults: dict[str, Any] = {"train": ("all",) if weights == "imagenet" else ("projection", "box")}
     if classifier != "text" and weights != "imagenet":  # TFA
         defaults = {"train": ("classifier", "box"), "part_rates": {"classifier": 1e-3}}
+    if classifier == "etf" and weights != "imagenet":  # the projection turns towards its fixed vectors
+        defaults = {
+            "train": ("classifier", "projection", "box"),
+            "part_rates": {"classifier": 1e-3, "projection": 1e-3},
+        }
     if trains_trunk:  # a pass per image and step is too much to repeat for every fold
         defaults |= {"folds": 0, "steps": 600, "sampled_boxes": 128, "training_proposals": 256}
     if trains_trunk and weights == "imagenet":
         defaults |= {"steps": 1000, "learning_rate": 3e-4, "warmup_steps": 50, "rot90": True, "scale_jitter": 1.2}
         defaults |= {"sampled_boxes": 16, "training_proposals": 64}
     return defaults
+
+
+def _plan(survey: Survey) -> Plan:
+    """The canvas has the images' shape, and grows to at most twice the side, until the usual object is `_OBJECT`."""
+    own = survey.window[0] * survey.window[1]
+    height, width = survey.canvas(min(max((_OBJECT / survey.median_size) ** 2, own), 4 * own) / 32**2, 32)
+    settings, reason = {"size": f"{height}x{width}"}, "that canvas suits the images' shape and the objects' size"
+    if survey.unfamiliar:
+        return Plan(settings | {"train": ADAPTERS}, f"the model does not know these classes, and {reason}")
+    return Plan(settings, reason)
 
 
 def _build(spec: DeticSpec, weights: str | None) -> "Detic":
@@ -77,6 +95,8 @@ DETIC = ModelFamily(
     trunk_parts=("backbone", "rpn"),
     classifier_parts=("classifier", "projection"),  # the projection can turn towards fixed random vectors
     defaults=_defaults,
+    adapter_defaults={"part_rates": {ADAPTERS: 3e-4}, "scale_jitter": 1.2, "brightness": 1.3},
+    plan=_plan,
     threshold=0.3,
     spec=DeticSpec,
     settings={

@@ -1,11 +1,14 @@
 """Detic's head: a cascade of three stages, each of which classifies its boxes and refines them for the next."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..digeo import Margins
 from ..interface import NMS_CONVERGED, Features, Form, Head, Loss, Predictions
 from ..targets import Target
 from .boxes import apply_deltas, clip, get_deltas, is_empty
@@ -136,10 +139,22 @@ class DeticHead(Head):
         for index, stage in enumerate(self.stages):
             box_features = _box_features(stage, index, examples, sampled)
             deltas = stage.deltas(box_features)
-            losses |= _stage_losses(index, self.logits(stage, box_features), deltas, sampled, targets)
+            adjust = partial(self._adjusted, index, box_features)
+            losses |= _stage_losses(index, self.logits(stage, box_features), deltas, sampled, targets, adjust)
             per_image = deltas.detach().split([len(some.rows) for some in sampled])
             sampled = [_refine(index, *image) for image in zip(sampled, per_image, examples, strict=True)]
         return losses
+
+    @property
+    def margins(self) -> Margins | None:
+        return self.classifier.margins
+
+    def frozen_logits(self) -> Callable[..., Tensor]:
+        twin = copy.deepcopy(self)
+        return lambda index, box_features: twin.logits(twin.stages[index], box_features)
+
+    def _adjusted(self, index: int, box_features: Tensor, logits: Tensor, gt_labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.margins(logits, gt_labels, index, box_features) if self.margins else (logits, gt_labels)
 
 
 def make_stages() -> list[Stage]:
@@ -168,17 +183,26 @@ def _refine(index: int, sampled: _Sampled, deltas: Tensor, example: Features) ->
 
 
 def _stage_losses(
-    index: int, logits: Tensor, deltas: Tensor, sampled: Sequence[_Sampled], targets: Sequence[Target]
+    index: int,
+    logits: Tensor,
+    deltas: Tensor,
+    sampled: Sequence[_Sampled],
+    targets: Sequence[Target],
+    adjust: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> dict[str, Loss]:
     per_image = []
     for (_, boxes), target in zip(sampled, targets, strict=True):
-        labels, gt_boxes = match(boxes, target, index)
-        per_image.append((boxes, labels, gt_boxes, target.loss_mask(boxes, labels)))
-    boxes, labels, gt_boxes, loss_mask = (torch.cat(field) for field in zip(*per_image, strict=True))
+        matches = match(boxes, target, index)
+        per_image.append((boxes, target.loss_mask(boxes, matches.labels, matches.confidences), *matches))
+    boxes, loss_mask, labels, gt_boxes, confidences, box_weights = (
+        torch.cat(field) for field in zip(*per_image, strict=True)
+    )
 
     count, classes = logits.shape
-    gt_labels = (labels[:, None] == torch.arange(classes, device=labels.device)).float()
+    gt_labels = (labels[:, None] == torch.arange(classes, device=labels.device)) * confidences[:, None]
+    logits, gt_labels = adjust(logits, gt_labels)
     loss_cls = nn.functional.binary_cross_entropy_with_logits(logits, gt_labels, loss_mask.float(), reduction="sum")
     foreground = labels < classes
-    loss_box_reg = (deltas[foreground] - get_deltas(boxes[foreground], gt_boxes[foreground], index)).abs().sum()
+    errors = (deltas[foreground] - get_deltas(boxes[foreground], gt_boxes[foreground], index)).abs()
+    loss_box_reg = (errors * box_weights[foreground, None]).sum()
     return {f"loss_cls_stage{index}": Loss(loss_cls, count), f"loss_box_reg_stage{index}": Loss(loss_box_reg, count)}

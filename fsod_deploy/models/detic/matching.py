@@ -1,5 +1,7 @@
 """Which labelled box a region stands for, and which regions a training step looks at."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torchvision.ops import box_iou
@@ -10,13 +12,23 @@ from ..targets import Target
 _MATCH_IOU = (0.6, 0.7, 0.8)
 
 
-def match(regions: Tensor, target: Target, stage: int) -> tuple[Tensor, Tensor]:
-    """Labels [R] from 0 to C, and the boxes [R, 4] that the foreground ones should move to."""
+class Matches(NamedTuple):
+    """Per region. All but the labels are the nearest labelled box's, and only count in the foreground."""
+
+    labels: Tensor  # [R], from 0 to C
+    gt_boxes: Tensor  # [R, 4]
+    confidences: Tensor  # [R]
+    box_weights: Tensor  # [R]
+
+
+def match(regions: Tensor, target: Target, stage: int) -> Matches:
     background = len(target.negatives)
     if not len(target.boxes):
-        return target.classes.new_full((len(regions),), background), regions
+        ones = regions.new_ones(len(regions))
+        return Matches(target.classes.new_full((len(regions),), background), regions, ones, ones)
     iou, nearest = box_iou(regions, target.boxes).max(1)
-    return torch.where(iou >= _MATCH_IOU[stage], target.classes[nearest], background), target.boxes[nearest]
+    labels = torch.where(iou >= _MATCH_IOU[stage], target.classes[nearest], background)
+    return Matches(labels, target.boxes[nearest], target.confidences[nearest], target.box_weights[nearest])
 
 
 def sample(regions: Tensor, target: Target, count: int, generator: torch.Generator) -> Tensor:
@@ -26,7 +38,7 @@ def sample(regions: Tensor, target: Target, count: int, generator: torch.Generat
         (rows,) = torch.nonzero(among, as_tuple=True)
         return rows[torch.randperm(len(rows), generator=generator)[:most].to(rows.device)]
 
-    labels, _ = match(regions, target, stage=0)
+    labels = match(regions, target, stage=0).labels
     is_foreground = labels < len(target.negatives)
     foreground = draw(is_foreground, max(count // 4, 1))
     return torch.cat([foreground, draw(~is_foreground, count - len(foreground))])

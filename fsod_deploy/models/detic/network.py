@@ -81,6 +81,9 @@ class Detic(Network):
             "classifier": list(self.head.classifier.parameters()),
         }
 
+    def adaptable(self) -> list[nn.Module]:
+        return [self.trunk.backbone, self.trunk.pyramid, self.trunk.centernet]
+
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
         if self.base.source == "imagenet":
             raise FsodError(

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from annotated_types import Interval
 
-from ..family import Download, ModelFamily, Setting, Sides
+from ..family import ADAPTERS, Download, ModelFamily, Setting, Sides
 from ..spec import NetworkSpec
+from .plan import plan
 from .variants import VARIANTS
 
 if TYPE_CHECKING:
@@ -66,6 +67,17 @@ OWL = ModelFamily(
     trunk_parts=("backbone", "last-blocks"),
     classifier_parts=("classifier",),
     defaults=_defaults,
+    adapter_defaults={
+        "steps": 800,
+        "learning_rate": 5e-3,
+        "part_rates": {ADAPTERS: 1e-3, "box": 1e-3, "projection": 1e-5},
+        "warmup_steps": 20,
+        "l2_sp": 0,
+        "scale_jitter": 1.25,
+        "shift": 0.1,
+        "brightness": 1.3,
+    },
+    plan=plan,
     threshold=0.1,
     spec=OwlSpec,
     settings={"tiles": Setting(Annotated[tuple[_Tiles, _Tiles], Sides()], (1, 1))},

@@ -1,16 +1,19 @@
 """OWL's class and box heads, each with a small learned correction. Untrained, they give transformers' own output."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..digeo import Margins
 from ..interface import Features, Head, Loss, Predictions
 from ..targets import Target
 from .classifier import Classifier
 from .grid import Grid
 from .matching import match
+from .set_loss import set_losses
 from .whitening import WhitenedLinear
 
 _BOX_GAIN, _BOX_OFFSET_GAIN = 0.5, 0.3
@@ -20,11 +23,14 @@ _EDGE = 0.01
 # the weight.
 _LIKELIEST, _THINNING = 5, 8
 _CALIBRATION_PATCHES = 128  # per image
+# An adapted OWL's losses are per box. A view counts as this many more, so that one with few has no great gradient.
+_BOXES_PER_VIEW = 3
 
 
 class OwlHead(Head):
-    def __init__(self, detector: Any, grid: Grid, classifier: Classifier) -> None:
+    def __init__(self, detector: Any, grid: Grid, classifier: Classifier, *, adapted: bool) -> None:
         super().__init__()
+        self.adapted = adapted
         self.class_head = detector.class_head
         self.box_head = detector.box_head
         self.classifier = classifier
@@ -43,19 +49,23 @@ class OwlHead(Head):
             torch.where(frames == frames[0], torch.tensor([-1e6, -1e6, 1e6, 1e6]), inner), persistent=False
         )
 
+    @property
+    def margins(self) -> Margins | None:
+        return self.classifier.margins
+
+    def frozen_logits(self) -> Callable[..., Tensor]:
+        return copy.deepcopy(self.classifier).forward
+
     def float_layers(self) -> Iterable[nn.Module]:
         return self.modules()  # the head is a sixtieth of the work
 
     def forward(self, features: Features) -> Predictions:
         patches = self._pretrained_heads(features["patches"])
-        boxes = patches["boxes"]
-        sides = boxes[..., 2:] - boxes[..., :2]
-        move, growth = self._deltas(patches).split([2, 2], dim=-1)
-        move, growth = move * sides, (growth.clamp(max=4).exp() - 1) * sides / 2
+        boxes = self._refined(patches)
         scores = self.classifier(patches).sigmoid()
         if len(self.frames) > self.cells:
-            scores = scores * self._whole(boxes).float()[..., None]
-        return Predictions(boxes + torch.cat([move - growth, move + growth], dim=-1), scores, scores[:, 0, :1] * 0 + 1)
+            scores = scores * self._whole(patches["boxes"]).float()[..., None]
+        return Predictions(boxes, scores, scores[:, 0, :1] * 0 + 1)
 
     def calibrate(self, features: Iterable[Features]) -> None:
         if self.refiner.fitted:  # by the run that this one goes on from, whose weights depend on it
@@ -73,6 +83,8 @@ class OwlHead(Head):
     def prepare(self, features: Features, target: Target) -> Features:
         """The patches that matter, without a batch axis: matched, and described unless `projection` is trained."""
         raw = features["patches"][0].float()
+        if self.adapted:
+            return {"patches": raw}
         with torch.no_grad():
             patches = self._pretrained_heads(raw)
             whole = self._whole(patches["boxes"])
@@ -96,20 +108,26 @@ class OwlHead(Head):
     def losses(
         self, examples: Sequence[Features], targets: Sequence[Target], generators: Sequence[torch.Generator]
     ) -> dict[str, Loss]:
-        """Each is a sum over the patches of a view, and a mean over the views."""
+        """Each is a sum over the patches of a view, and a mean over the views, unless the encoder is adapted."""
+        if self.adapted:
+            views = [self._set_losses(each["patches"], target) for each, target in zip(examples, targets, strict=True)]
+            count = sum(len(target.boxes) + _BOXES_PER_VIEW for target in targets)
+            return {name: Loss(torch.stack([view[name] for view in views]).sum(), count) for name in views[0]}
         examples = [
             each if "boxes" in each else each | self._pretrained_heads(each["patches"], each["rows"])
             for each in examples
         ]
         masks = []
         for example, target in zip(examples, targets, strict=True):
-            masks.append(target.loss_mask(example["boxes"].detach(), example["labels"]))
+            masks.append(target.loss_mask(example["boxes"].detach(), example["labels"], example["confidences"]))
             masks[-1][example["duplicates"].unbind(dim=1)] = False
         batch = {name: torch.cat([each[name] for each in examples]) for name in examples[0] if name != "hidden"}
         with torch.autocast(self.frames.device.type, enabled=False):
             logits = self.classifier(batch)
             classes = torch.arange(logits.shape[1], device=logits.device)
-            gt_scores = (batch["labels"][:, None] == classes) * batch["ious"][:, None]
+            gt_scores = (batch["labels"][:, None] == classes) * (batch["ious"] * batch["confidences"])[:, None]
+            if self.margins:
+                logits, gt_scores = self.margins(logits, gt_scores, batch)
             weights = torch.cat(masks) * batch["weights"][:, None]
             loss_cls = nn.functional.binary_cross_entropy_with_logits(logits, gt_scores, weights, reduction="sum")
 
@@ -118,6 +136,12 @@ class OwlHead(Head):
             errors = self._deltas({"hidden": hidden}) - _get_deltas(batch["boxes"][near], batch["gt_boxes"][near])
             loss_box_reg = (errors.square().sum(dim=1) * batch["box_weights"][near]).sum() / 2
         return {"loss_cls": Loss(loss_cls, len(examples)), "loss_box_reg": Loss(loss_box_reg, len(examples))}
+
+    def _set_losses(self, raw: Tensor, target: Target) -> dict[str, Tensor]:
+        patches = self._pretrained_heads(raw)
+        with torch.autocast(raw.device.type, enabled=False):
+            boxes, logits = self._refined(patches), self.classifier(patches)
+            return set_losses(boxes, logits, self._whole(patches["boxes"]), self.frames, self.cells, target)
 
     def _pretrained_heads(self, patches: Tensor, rows: Tensor | None = None) -> Features:
         """What OWL's own layers make of `patches` [..., R, D], or of those `rows` of them. Always in float32."""
@@ -140,6 +164,13 @@ class OwlHead(Head):
                 "boxes": torch.cat([corner + (centres + half * sides) * extent for half in (-0.5, 0.5)], dim=-1),
                 "tiled": tiled,
             }
+
+    def _refined(self, patches: Features) -> Tensor:
+        boxes = patches["boxes"]
+        sides = boxes[..., 2:] - boxes[..., :2]
+        move, growth = self._deltas(patches).split([2, 2], dim=-1)
+        move, growth = move * sides, (growth.clamp(max=4).exp() - 1) * sides / 2
+        return boxes + torch.cat([move - growth, move + growth], dim=-1)
 
     def _deltas(self, patches: Features) -> Tensor:
         """How far each box's centre moves, as a share of its sides, and the logarithm of how they grow."""

@@ -22,13 +22,15 @@ def match(boxes: Tensor, probs: Tensor, usable: Tensor, cells: int, target: Targ
     For R patches with `boxes` [R, 4] and zero-shot `probs` [R, C], of which only the `usable` [R] can be chosen:
 
         labels      [R]     the class, or C
-        ious   [R]     the IoU with the labelled box, which is the score to aim for
+        ious        [R]     the IoU with the labelled box
+        confidences [R]     that box's; their product is the score to aim for
         duplicates  [D, 2]  the patches and classes to leave out
-        gt_boxes       [R, 4]  the nearest labelled box
-        box_weights       [R]     the weight of moving towards it; those of one labelled box add up to 1
+        gt_boxes    [R, 4]  the nearest labelled box
+        box_weights [R]     the weight of moving towards it; those of one drawn box add up to 1
     """
     labels = torch.full((len(boxes),), len(target.negatives), device=boxes.device)
     ious, box_weights, gt_boxes = boxes.new_zeros(len(boxes)), boxes.new_zeros(len(boxes)), boxes
+    confidences = boxes.new_ones(len(boxes))
     overlaps = box_iou(boxes, target.boxes) * usable[:, None]
     if len(target.boxes):
         fit = generalized_box_iou(boxes, target.boxes) + _SCORE_WEIGHT * probs[:, target.classes].sqrt()
@@ -39,10 +41,13 @@ def match(boxes: Tensor, probs: Tensor, usable: Tensor, cells: int, target: Targ
             close = overlaps[rows, columns] > _LEAST_IOU
             rows, columns = rows[close], columns[close]
             labels[rows], ious[rows] = target.classes[columns], overlaps[rows, columns]
+            confidences[rows] = target.confidences[columns]
         best, nearest = overlaps.max(dim=1)
         near = best > _REFINED_IOU
         box_weights = near / torch.bincount(nearest[near], minlength=len(target.boxes)).clamp(min=1)[nearest]
+        box_weights *= target.box_weights[nearest]
         gt_boxes = torch.where(near[:, None], target.boxes[nearest], boxes)
     rows, columns = torch.nonzero((overlaps > _DUPLICATE_IOU) & (labels[:, None] != target.classes), as_tuple=True)
     duplicates = torch.stack([rows, target.classes[columns]], dim=1)
-    return {"labels": labels, "ious": ious, "duplicates": duplicates, "gt_boxes": gt_boxes, "box_weights": box_weights}
+    matches = {"labels": labels, "ious": ious, "confidences": confidences}
+    return matches | {"duplicates": duplicates, "gt_boxes": gt_boxes, "box_weights": box_weights}

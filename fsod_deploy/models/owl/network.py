@@ -42,7 +42,7 @@ class Owl(Network):
         self.score_floor = 0.001
         self.trunk = OwlTrunk(pretrained.towers.vision_model, detector.layer_norm, grid)
         classifier = Classifier(spec.classifier, spec.num_classes, *detector.class_head.dense0.weight.shape)
-        self.head = OwlHead(detector, grid, classifier)
+        self.head = OwlHead(detector, grid, classifier, adapted=bool(spec.adapter_rank))
 
     def parts(self) -> dict[str, list[nn.Parameter]]:
         vision, head = self.trunk.vision, self.head
@@ -56,6 +56,9 @@ class Owl(Network):
             "projection": list(head.class_head.parameters()),
             "classifier": list(head.classifier.parameters()),
         }
+
+    def adaptable(self) -> list[nn.Module]:
+        return [self.trunk.vision.encoder, self.head.class_head, self.head.box_head]
 
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
         return self._pretrained.encode_text(phrases)
@@ -74,5 +77,6 @@ class Owl(Network):
         return {name for name in self.state_dict() if name.startswith(own)}
 
     def class_tensors(self) -> set[str]:
-        names = ("queries", "correction.weight", "offset", "tile_offset", "slope", "rivalry")
+        names: tuple[str, ...] = ("queries", "correction.weight", "offset", "tile_offset", "slope", "rivalry")
+        names += ("margins.prior", "margins.learned") * (self.spec.classifier == "etf")
         return {f"head.classifier.{name}" for name in names}

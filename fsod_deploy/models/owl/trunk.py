@@ -63,7 +63,8 @@ def _attend(attention: Any, tokens: Tensor, length: int, form: Form) -> Tensor:
         return attention.out_proj(mixed.reshape(-1, attention.embed_dim))
     shape = (-1, length, attention.num_heads, attention.head_dim)
     query, key, value = (each.reshape(shape).transpose(1, 2) for each in projected)
-    if form == "onnx":  # the same, without the run-time shape arithmetic that the exporter would add
+    # The same. It spares a graph the exporter's shape arithmetic, and a CPU a slow backward pass in BF16.
+    if form == "onnx" or (query.dtype == torch.bfloat16 and query.requires_grad):
         mixed = ((query * attention.scale) @ key.transpose(2, 3)).softmax(dim=-1) @ value
     else:
         mixed = nn.functional.scaled_dot_product_attention(query, key, value)

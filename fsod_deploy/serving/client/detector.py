@@ -17,6 +17,7 @@ from ...runtime import (
     NMS_NOT_CONVERGED,
     STEP_STAGES,
     Arrays,
+    Decoding,
     Detections,
     Detector,
     StageTiming,
@@ -63,8 +64,8 @@ class TritonDetector(Detector):
         outputs = _infer(self._transport, self._url, self.record.name, images, threshold, OUTPUTS)
         return [_unpadded(outputs, row) for row in range(len(images))]
 
-    def _thresholds(self) -> dict[str, float]:
-        return dict(zip(self.classes, self.record.decoding.thresholds, strict=True))
+    def _own_decoding(self) -> Decoding:
+        return self.record.decoding
 
     def _timings(self) -> list[StageTiming]:
         timings = []

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...data import Dataset, Sample
+from ...evaluation import FoundBoxes
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +25,10 @@ class ClassMask(PseudoLabels):
 
     negatives: NDArray[np.bool_] = field(kw_only=True)  # [C]
     partial: NDArray[np.bool_] = field(kw_only=True)  # [C]
+    found: FoundBoxes = field(kw_only=True, default=FoundBoxes())  # trained on beside the drawn boxes
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.boxes, self.classes, self.negatives, self.partial, *vars(self.found).values()]
 
 
 def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, pseudo_labels: PseudoLabels) -> ClassMask:
@@ -33,7 +39,7 @@ def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, pseu
     partial[list(sample.partial)] = True
     if negatives == "naive":
         return ClassMask(negatives=np.ones(num_classes, bool), partial=partial)
-    if negatives != "pseudo":
+    if negatives not in ("completed", "pseudo"):
         return ClassMask(negatives=absent, partial=partial)
 
     unknown = ~(labelled | absent)[pseudo_labels.classes]

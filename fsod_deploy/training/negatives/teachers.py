@@ -26,18 +26,20 @@ _LOWEST_SHARE = 0.25
 
 
 def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
-    wanted = list(dict.fromkeys(recipe.teachers)) if recipe.negatives == "pseudo" else []
+    wanted = list(dict.fromkeys(recipe.teachers)) if recipe.has_teachers else []
     if "zero-shot" in wanted and not zero_shot:
         wanted.remove("zero-shot")
         log.warning(
             "A classifier that starts from random values is no zero-shot teacher%s. --teacher names another.",
-            "" if wanted else ", so every unlabelled class is a negative, as with --negatives naive",
+            ""
+            if wanted or recipe.negatives == "completed"
+            else ", so every unlabelled class is a negative, as with --negatives naive",
         )
     return wanted
 
 
 def outside_teachers(recipe: Recipe, dataset: Dataset, device: str | None) -> dict[str, Callable[[], list[Detections]]]:
-    names = recipe.teachers if recipe.negatives == "pseudo" else ()
+    names = recipe.teachers if recipe.has_teachers else ()
     return {name: _outside_teacher(name, dataset, device) for name in names if name not in _OWN_TEACHERS}
 
 

@@ -1,0 +1,54 @@
+"""Low-rank adapters (LoRA, Hu et al., 2021) on linear layers and convolutions, and folding them into those."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+
+class Adapter(nn.Module):
+    """What is added to a layer's output. It starts at zero."""
+
+    def __init__(self, layer: nn.Linear | nn.Conv2d, rank: int) -> None:
+        super().__init__()
+        self.down: nn.Linear | nn.Conv2d
+        self.up: nn.Linear | nn.Conv2d
+        if isinstance(layer, nn.Linear):
+            self.down = nn.Linear(layer.in_features, rank, bias=False)
+            self.up = nn.Linear(rank, layer.out_features, bias=False)
+        else:
+            geometry = {name: getattr(layer, name) for name in ("kernel_size", "stride", "padding", "dilation")}
+            self.down = nn.Conv2d(layer.in_channels, rank, bias=False, **geometry)
+            self.up = nn.Conv2d(rank, layer.out_channels, 1, bias=False)
+        nn.init.zeros_(self.up.weight)
+        self.hook = layer.register_forward_hook(_adapted)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.up(self.down(inputs))
+
+
+def _adapted(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return output + layer.get_submodule("adapter")(*inputs)
+
+
+def add_adapters(modules: Iterable[nn.Module], rank: int) -> None:
+    """To each layer within `modules` that has more inputs and outputs than `rank`. The layers keep their names."""
+    for layer in [layer for module in modules for layer in module.modules()]:
+        dense = isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
+        if isinstance(layer, nn.Linear | nn.Conv2d) and dense and min(layer.weight.flatten(1).shape) > rank:
+            layer.adapter = Adapter(layer, rank)
+
+
+def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in module.named_parameters() if ".adapter." in name}
+
+
+@torch.no_grad()
+def fold_adapters(module: nn.Module) -> None:
+    """The module then gives the same results at the cost that it had without them."""
+    for layer in list(module.modules()):
+        if isinstance(layer, nn.Linear | nn.Conv2d) and isinstance(adapter := getattr(layer, "adapter", None), Adapter):
+            change = adapter.up.weight.flatten(1) @ adapter.down.weight.flatten(1)
+            layer.weight = nn.Parameter(layer.weight + change.reshape_as(layer.weight), requires_grad=False)
+            adapter.hook.remove()
+            del layer.adapter

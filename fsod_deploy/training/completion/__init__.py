@@ -1,0 +1,1 @@
+"""Label completion: finding, naming and weighing the objects that the shots leave unlabelled."""

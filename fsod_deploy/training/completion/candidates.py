@@ -1,0 +1,87 @@
+"""The places where a detector sees some object, whatever its class, and what the drawn boxes say of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor
+from torchvision.ops import box_iou, nms
+
+from ...data import Dataset, Sample
+from ...evaluation import MATCH_IOU
+from ...runtime import Detections
+
+_DISTINCT_IOU = 0.4
+_SAME_IOU = 0.6  # detections this close to a candidate give it their scores
+_MOST_PER_IMAGE, _MEAN_PER_IMAGE = 100, 24  # each costs a pass through the crop encoder
+# Candidates go down to this share of the score that finds all but the weakest twentieth of the drawn boxes.
+_LOWEST_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes:
+    """N boxes, in order of image."""
+
+    images: Tensor  # [N]: positions among the dataset's samples
+    boxes: Tensor  # [N, 4], in the image's pixels
+    labels: Tensor  # [N]: the class of the drawn box that it is, or -1
+
+    def __getitem__(self, rows: Tensor) -> Self:
+        return type(self)(*(getattr(self, item.name)[rows] for item in fields(self)))
+
+    def log_sides(self, samples: Sequence[Sample]) -> Tensor:
+        """[N, 2]: width and height, relative to the image."""
+        scales = torch.tensor([(sample.width * sample.height) ** 0.5 for sample in samples])
+        return ((self.boxes[:, 2:] - self.boxes[:, :2]).abs().clamp(min=1) / scales[self.images, None]).log()
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates(Boxes):
+    scores: Tensor  # [N, C], from the detector
+    free: Tensor  # [N] bool: clear of every drawn box
+
+    @property
+    def objectness(self) -> Tensor:
+        return self.scores.sum(dim=1)
+
+
+def drawn_boxes(dataset: Dataset) -> Boxes:
+    """Each comes twice: as it is, and with x1 and x2 swapped, which stands for its mirror image."""
+    pieces = []
+    for image, sample in enumerate(dataset.samples):
+        boxes, labels = _drawn(sample)
+        pieces.append(
+            (torch.full((2 * len(labels),), image), torch.cat([boxes, boxes[:, [2, 1, 0, 3]]]), labels.repeat(2))
+        )
+    return Boxes(*map(torch.cat, zip(*pieces, strict=True)))
+
+
+def candidates_in(dataset: Dataset, detections: Sequence[Detections]) -> Candidates:
+    """From each image's detections at threshold 0. There are none if no drawn box is among them."""
+    pieces = [_distinct(*pair, len(dataset.names)) for pair in zip(dataset.samples, detections, strict=True)]
+    images = torch.cat([torch.full((len(boxes),), image) for image, (boxes, *_) in enumerate(pieces)])
+    found = Candidates(images, *map(torch.cat, zip(*pieces, strict=True)))
+    objectness = found.objectness
+    if not (found.labels >= 0).any():
+        return found[found.labels >= 0]
+    affordable = objectness.topk(min(_MEAN_PER_IMAGE * len(dataset), len(objectness))).values[-1]
+    return found[objectness >= max(affordable, _LOWEST_SHARE * objectness[found.labels >= 0].quantile(0.05))]
+
+
+def _drawn(sample: Sample) -> tuple[Tensor, Tensor]:
+    return torch.tensor(sample.boxes[~sample.crowd]).float(), torch.tensor(sample.classes[~sample.crowd])
+
+
+def _distinct(sample: Sample, found: Detections, num_classes: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    every, scores = torch.tensor(found.boxes), torch.tensor(found.scores)
+    boxes = every[nms(every, scores, _DISTINCT_IOU)[:_MOST_PER_IMAGE]]
+    columns, near = torch.tensor(found.classes).long().expand(len(boxes), -1), box_iou(boxes, every) > _SAME_IOU
+    table = torch.zeros(len(boxes), num_classes).scatter_reduce(1, columns, near * scores, "amax")
+
+    labels, (gt_boxes, gt_classes) = torch.full((len(boxes),), -1), _drawn(sample)
+    if len(boxes) and len(gt_boxes):
+        ious, rows = box_iou(boxes, gt_boxes).max(dim=0)
+        labels[rows[ious >= MATCH_IOU]] = gt_classes[ious >= MATCH_IOU]
+    free = (box_iou(boxes, torch.tensor(sample.boxes).float()) < _DISTINCT_IOU).all(dim=1)
+    return boxes, labels, table, free

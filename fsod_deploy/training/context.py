@@ -1,0 +1,99 @@
+"""What every part of one fine-tuning shares: the job, its processes and device, and the helper models."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision.ops import box_iou
+
+from ..data import Dataset
+from ..models import DINOV2, CropEncoder, has_bf16
+from ..progress import log
+from ..runtime import Canvas, Decoding, Detections
+from .augmentation import with_fitting_crop
+from .checkpoints import Checkpoints
+from .comm import Comm
+from .crop_features import CropFeatures
+from .initialisation import starting_network
+from .job import Job
+from .negatives.teachers import outside_teachers
+from .recipe import make_recipe
+from .trainer import Trainer
+
+# Naming looks at more pixels than most detectors do.
+_NAMING_CANVAS = Canvas(1344, 1344, "inside", "bicubic")
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    job: Job
+    comm: Comm
+    device: torch.device
+
+    @cached_property
+    def shots(self) -> Dataset:
+        """Only `naive` vouches for a plain file. Otherwise an image is scored on its labelled and declared classes."""
+        return replace(self.job.shots, federated=self.job.shots.federated or self.job.recipe.negatives != "naive")
+
+    @cached_property
+    def pool(self) -> Dataset:
+        return replace(self.shots, samples=(*self.shots.samples, *self.job.unlabelled))
+
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.job.out)
+
+    @cached_property
+    def outside_teachers(self) -> dict[str, Callable[[], list[Detections]]]:
+        return outside_teachers(self.job.recipe, self.pool, str(self.device))
+
+    @cached_property
+    def encoder_folder(self) -> str | None:
+        given = self.job.recipe.crop_encoder
+        return given and str(Path(given).expanduser().absolute())
+
+    @cached_property
+    def encoder(self) -> CropEncoder:
+        without = "--negatives pseudo" + " and the recipe key `second_look: 0`" * bool(self.job.recipe.second_look)
+        remedy = f"Pass a copy of {DINOV2.name} with --crop-encoder FOLDER, or do without it: {without}."
+        return CropEncoder(self.encoder_folder, remedy).to(self.device)
+
+    @cached_property
+    def naming_crops(self) -> CropFeatures:
+        return CropFeatures(lambda: self.encoder, self.pool.samples, _NAMING_CANVAS, self.checkpoints)
+
+    def trainer(self, settings: Mapping[str, Any]) -> Trainer:
+        """A new network, as those settings start it."""
+        recipe = make_recipe(settings)
+        log.info("Loading %s on the %s.", recipe.model, "GPU" if self.device.type == "cuda" else "CPU")
+        start, names = starting_network(recipe, self.shots, self.device), self.shots.names
+        if recipe.steps:
+            recipe = with_fitting_crop(recipe, self.shots.samples, start.network.canvas)
+        if recipe.bf16 is None:
+            recipe = recipe.model_copy(update={"bf16": recipe.adapts and has_bf16(self.device)})
+        earlier = start.thresholds if recipe.threshold is None else {}
+        thresholds = tuple(earlier.get(name, recipe.default_threshold) for name in names)
+        overlapping = tuple(sorted({*overlapping_classes(self.shots, recipe.nms_iou), *start.overlapping}))
+        decoding = Decoding(
+            names,
+            thresholds,
+            start.network.score_floor,
+            recipe.nms_iou,
+            recipe.max_detections,
+            recipe.one_label,
+            overlapping,
+        )
+        pool = replace(self.pool, samples=self.pool.samples[: len(self.shots) + recipe.max_unlabelled])
+        return Trainer(recipe, start, decoding, self.shots, pool, self.comm, self.checkpoints)
+
+
+def overlapping_classes(dataset: Dataset, iou: float) -> set[tuple[int, int]]:
+    """The pairs of classes that are labelled on one object somewhere."""
+    pairs = set()
+    for sample in dataset.samples:
+        boxes, classes = torch.tensor(sample.boxes[~sample.crowd]), sample.classes[~sample.crowd].tolist()
+        pairs |= {(classes[one], classes[other]) for one, other in torch.nonzero(box_iou(boxes, boxes) > iou).tolist()}
+    return {(first, second) for first, second in pairs if first < second}

@@ -1,0 +1,1 @@
+"""Training a second look, and deciding whether a run takes it."""

@@ -1,0 +1,107 @@
+"""Training and label completion by turns: by folds on a frozen trunk, and in stages where the trunk is trained."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from ..data import Dataset, listed
+from ..evaluation import score
+from ..progress import log
+from ..runtime import Detections
+from .completion.labels import Labels
+from .completion.round import complete
+from .crop_features import CropFeatures
+from .selection import AS_TRAINED, ZERO_SHOT, Selection, deal_folds, held_out_labels, train_and_select
+from .state import load_state, state_of
+from .trainer import Trainer
+
+_FOLDS = 3
+_SCOUT_STEPS = 0.35  # a fold's steps in a round of completion, as a share of the recipe's
+
+
+def completion_folds(trainer: Trainer) -> list[list[int]]:
+    """Those of cross-validation, if there is any. Without two, nothing can be held out."""
+    folds = deal_folds(trainer.shots, trainer.surveyed, trainer.recipe.folds or _FOLDS)
+    return folds if len(folds) > 1 and any(held_out_labels(trainer.shots, folds).box_counts()) else []
+
+
+def detect_by_folds(
+    trainer: Trainer, labels: Labels, folds: Sequence[Sequence[int]], title: str, *, others: bool = True
+) -> dict[int, Detections]:
+    """In each of `labels`' images, by a head that was trained without it. The `others`, of no fold, are shared out."""
+    samples, steps = labels.dataset.samples, math.ceil(_SCOUT_STEPS * trainer.recipe.steps)
+    rest = sorted(set(range(len(samples))).difference(*folds)) if others else []
+    found: dict[int, Detections] = {}
+    for number, fold in enumerate(folds):
+        states, _ = trainer.fit(
+            labels, fold, steps=steps, stops={steps}, title=f"{title}, fold {number + 1} of {len(folds)}"
+        )
+        images = [*fold, *rest[number :: len(folds)]]
+        found |= zip(images, trainer.detect(states[steps], [samples[image] for image in images]), strict=True)
+    return found
+
+
+def complete_by_folds(trainer: Trainer, labels: Labels, crops: CropFeatures, rounds: int) -> Labels:
+    """With a frozen trunk. It stops at the first round that finds nothing to train on."""
+    folds, trainer = completion_folds(trainer), trainer.with_recipe(hflip=False, zoom_views=0)
+    for number in range(1, rounds + 1) if folds else ():
+        found = detect_by_folds(trainer, labels, folds, f"Completing the labels, round {number}")
+        labels = completed(trainer, labels, [found[image] for image in sorted(found)], folds, crops)
+        if not any(len(mask.found) for mask in labels.masks()):
+            break
+    return labels
+
+
+def completed(
+    trainer: Trainer,
+    labels: Labels,
+    detections: Sequence[Detections],
+    folds: Sequence[Sequence[int]],
+    crops: CropFeatures,
+) -> Labels:
+    round_ = trainer.comm.on_main(lambda: complete(labels.dataset, detections, folds, crops))
+    if round_ is None:
+        log.info("Too few of the held-out boxes are found again to trust any others, so no labels are added.")
+        return labels
+    labels = labels.after(round_)
+    counts = [len(mask.found) for mask in labels.masks()]
+    doubted = [
+        name for name, one in zip(labels.dataset.names, round_.trust, strict=True) if one.hidden and not one.trusted
+    ]
+    rest = f" Pseudo-negatives stand in for {listed(doubted)}." * bool(doubted)
+    log.info("Found %d unlabelled objects to train on, in %d images.%s", sum(counts), sum(map(bool, counts)), rest)
+    return labels
+
+
+def train_in_stages(
+    trainer: Trainer, labels: Labels, crops: CropFeatures, validation: Dataset | None
+) -> tuple[Selection, Labels]:
+    """A trained trunk costs too much for folds. One fold is held out of every stage but the last.
+
+    After each of those stages the labels are completed anew, and the last of them gives the run's figures.
+    """
+    recipe, network, shots = trainer.recipe, trainer.network, trainer.shots
+    folds = completion_folds(trainer)[:1]
+    held_out, stages = held_out_labels(shots, folds), 2 if labels.last else 1 + recipe.completion_rounds
+    if not any(held_out.box_counts()) or recipe.steps < stages:
+        fit = partial(trainer.fit, labels)
+        return train_and_select(
+            fit, trainer.detect, state_of(network), shots, validation, recipe, trainer.start.zero_shot
+        ), labels
+
+    scored_on, steps, histories = validation or held_out, recipe.steps // stages, {}
+    metrics = {ZERO_SHOT: score(scored_on, trainer.detect({}, scored_on.samples))} if trainer.start.zero_shot else {}
+    for stage in range(1, stages):
+        title = f"Training, stage {stage} of {stages}"
+        states, histories[title] = trainer.fit(labels, folds[0], steps=steps, stops={steps}, title=title)
+        load_state(network, states[steps])
+        everywhere = trainer.detect({}, labels.dataset.samples)
+        labels = completed(trainer, labels, everywhere, folds, crops)
+    steps = recipe.steps - steps * (stages - 1)
+    states, histories["Training"] = trainer.fit(labels, (), steps=steps, stops={steps}, title="Training, last stage")
+    detections = (
+        trainer.detect(states[steps], validation.samples) if validation else [everywhere[one] for one in folds[0]]
+    )
+    metrics[AS_TRAINED] = score(scored_on, detections)
+    source, folds = ("validation", []) if validation else ("held-out", folds)
+    return Selection(AS_TRAINED, source, scored_on, metrics, detections, states[steps], histories, folds), labels

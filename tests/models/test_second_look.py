@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+
+import fsod_deploy
+from fsod_deploy import FsodError
+from fsod_deploy.models.crop_encoder import CropEncoder
+from fsod_deploy.models.second_look import distinct_boxes, rescored
+from fsod_deploy.training.second_look import trial
+from tests.serving.support import free_server
+from tests.training.support import stored
+
+BOXES = torch.tensor([[[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10], [40, 0, 50, 10]]])
+
+
+def test_a_crop_is_its_box_with_a_margin_and_swapped_sides_mirror_it(tiny_dino):
+    encoder, pixels = CropEncoder(str(tiny_dino), ""), torch.zeros(1, 100, 200, 3, dtype=torch.uint8)
+    pixels[..., 0], pixels[..., 1] = torch.arange(200), torch.arange(100)[:, None]
+    plain, mirrored = (
+        encoder.crops(pixels, torch.tensor([[[50.0, 20, 120, 55], [120, 20, 50, 55]]])) / encoder.gain + encoder.mean
+    )
+    assert plain[0, 0].tolist() == pytest.approx(np.arange(43, 127, 6) + 2.5, abs=0.01)
+    assert plain[1, :, 0].tolist() == pytest.approx(np.arange(16.5, 58.5, 3) + 1, abs=0.01)
+    assert torch.allclose(mirrored, plain.flip(2), atol=0.01)
+
+
+def test_it_looks_at_each_object_once_and_rescores_all_its_boxes_and_no_others():
+    scores = torch.tensor([[0.81, 0.64, 0.49, 0.36]])
+    chosen = distinct_boxes(BOXES, scores, 2)
+    assert torch.equal(chosen, BOXES[:, [0, 2]])
+    after = rescored(BOXES, scores[..., None], chosen, torch.tensor([[[0.25], [1.0]]]), 0.5)
+    assert after.flatten().tolist() == pytest.approx([0.45, 0.4, 0.7, 0.36])
+
+
+def test_one_that_does_not_pay_is_left_out(train, tiny_dino, monkeypatch):
+    monkeypatch.setattr(trial, "_LEAST_GAIN", 101)
+    run = train(second_look=4, crop_encoder=tiny_dino, folds=2)
+    assert run.metrics["second_look"]["kept"] is False
+    assert stored(run, "run")["second_look"] is None
+
+
+def test_it_is_served_as_it_was_measured(train, tiny_dino, workbench, tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "_LEAST_GAIN", -1e6)
+    settings, test = {"train": "adapters", "adapter_rank": 2, "steps": 2}, workbench.with_name("test.json")
+    run, plain = train(second_look=4, crop_encoder=tiny_dino, val=test, **settings), train(val=test, **settings)
+    image = workbench.parent / "images" / "test-00.jpg"
+    with fsod_deploy.load(run) as twice, fsod_deploy.load(plain) as once:
+        expected = twice.predict(image, 0)
+        assert expected.scores[:5] != pytest.approx(once.predict(image, 0).scores[:5], abs=0.01)
+    assert fsod_deploy.evaluate(run, test).ap == pytest.approx(run.metrics["after"]["ap"], abs=0.2)
+    with (
+        free_server(fsod_deploy.export(run, tmp_path / "repo").parent) as server,
+        fsod_deploy.load(server.grpc_url) as served,
+    ):
+        assert served.predict(image, 0).scores[:20] == pytest.approx(expected.scores[:20], abs=1e-3)
+
+    manifest = run.path / "run.json"
+    manifest.write_text(manifest.read_text().replace(str(tiny_dino), str(tmp_path / "moved")))
+    with pytest.raises(FsodError, match=r"moved is not a folder.*second look"):
+        fsod_deploy.load(run)

@@ -1,0 +1,123 @@
+"""One round of label completion, on planted objects whose crops' features are made up."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from fsod_deploy.evaluation.found import FoundBoxes
+from fsod_deploy.training.completion.confidence import confidences
+from fsod_deploy.training.completion.labels import Labels
+from fsod_deploy.training.completion.round import Round, Trust, complete
+from fsod_deploy.training.negatives.assignment import class_masks
+from tests.data.support import dataset, detections, sample
+
+NAMES, IMAGES = "abc", 30
+FOLDS = [list(range(first, first + 10)) for first in (0, 10, 20)]
+# Class k stands at place k, and the detector also fires on a smaller thing that is none of them.
+PLACES = [[0, 0, 20, 20], [30, 0, 50, 20], [60, 0, 80, 20]]
+CLUTTER = [100, 0, 108, 8]
+
+
+def shots(label_of=lambda image: image % 3):
+    samples = [sample(image, [label_of(image)], [PLACES[image % 3]]) for image in range(IMAGES)]
+    return dataset(samples, NAMES, federated=True)
+
+
+def answers(present):
+    """The detector sees every object, and cannot name any."""
+    return [
+        detections(
+            *((name, 0.1 + 0.001 * image, PLACES[place]) for place in present(image) for name in NAMES),
+            *((name, 0.08, CLUTTER) for name in NAMES),
+            names=NAMES,
+        )
+        for image in range(IMAGES)
+    ]
+
+
+def features_of(boxes):
+    places = (boxes.boxes[:, [0, 2]].amin(dim=1) // 30).long()
+    noise = torch.randn(len(places), 8, generator=torch.Generator().manual_seed(len(places)))
+    return torch.eye(8)[places] + 0.1 * noise
+
+
+def confident(found):
+    some = found[found.confidences >= 0.5]
+    return sorted(zip(some.classes.tolist(), some.boxes.tolist(), strict=True))
+
+
+def test_it_finds_and_names_what_is_unlabelled_and_neither_clutter_nor_a_labelled_class():
+    result = complete(shots(), answers(lambda image: range(3)), FOLDS, features_of)
+    for image, found in enumerate(result.found):
+        assert confident(found) == [(place, PLACES[place]) for place in range(3) if place != image % 3]
+        assert image % 3 not in found.classes
+        assert found.confidences.max() < 1
+    assert [(one.hidden, one.found, one.false) for one in result.trust] == [(10, 10, 0)] * 3
+
+
+def test_nothing_is_added_to_labels_that_are_complete():
+    result = complete(shots(), answers(lambda image: [image % 3]), FOLDS, features_of)
+    assert not any(map(confident, result.found))
+
+
+def test_a_declared_absence_holds():
+    data = shots()
+    data = replace(data, samples=tuple(replace(one, absent=frozenset({2} - {*one.classes})) for one in data.samples))
+    assert all(
+        2 not in found.classes for found in complete(data, answers(lambda _: range(3)), FOLDS, features_of).found
+    )
+
+
+def test_a_detector_that_misses_the_drawn_boxes_is_not_believed_and_costs_no_crop():
+    assert complete(shots(), answers(lambda image: []), FOLDS, features_of=None) is None
+
+
+def test_classes_that_cannot_be_told_apart_are_not_trained_on():
+    def alike(boxes):
+        return torch.randn(len(boxes.images), 8, generator=torch.Generator().manual_seed(len(boxes.images)))
+
+    data = shots()
+    labels = Labels(data, IMAGES, class_masks(data, "pseudo")).after(
+        complete(data, answers(lambda _: range(3)), FOLDS, alike)
+    )
+    assert sum(len(mask.found) for mask in labels.masks()) < 6  # of the 60 that are there
+
+
+def test_a_folds_own_labels_name_nothing_in_its_training():
+    """Only the first fold has a class d, drawn where the others have c."""
+    data = shots(lambda image: 3 if image < 10 and image % 3 == 2 else image % 3)
+    data = replace(data, categories=dataset([], "abcd").categories)
+    seen = answers(lambda image: range(3))
+
+    def with_mark(boxes):
+        marked = (boxes.images % 2 == 0) & (boxes.boxes[:, 0] >= 60) & ((boxes.labels != 2) | (boxes.images < 10))
+        return features_of(boxes) + 3 * (marked | (boxes.labels == 3))[:, None] * torch.eye(8)[7]
+
+    seen = [
+        replace(one, classes=np.where((one.classes == 2) & (image % 2 == 0), 3, one.classes))
+        for image, one in enumerate(seen)
+    ]
+    result = complete(data, seen, FOLDS, with_mark)
+    with_d, without = (
+        sum(one.confidences[one.classes == 3].sum() for one in found[10:])
+        for found in (result.found, result.without_fold[tuple(FOLDS[0])])
+    )
+    assert without < with_d / 2
+
+
+def test_an_untrusted_class_and_a_doubtful_box_are_masked_and_not_trained_on():
+    data = dataset([sample(0, [0], [PLACES[0]])], NAMES, federated=True)
+    found = FoundBoxes(np.array([*PLACES, CLUTTER], float), np.array([1, 2, 1, 1]), np.array([0.9, 0.9, 0.3, 0.05]))
+    trust = [Trust(10, 9, 8, 0), Trust(10, 9, 8, 1), Trust(10, 9, 2, 3)]
+    (mask,) = Labels(data, 1, class_masks(data, "pseudo"), Round([found], {}, trust)).masks()
+    assert (mask.found.boxes.tolist(), mask.found.confidences.tolist()) == ([PLACES[0]], [0.9])
+    assert (mask.boxes.tolist(), mask.classes.tolist()) == (PLACES[1:], [2, 1])
+
+
+@pytest.mark.parametrize(("images_with_one", "low", "high"), [(40, 0.7, 0.8), (2, 0.02, 0.3)])
+def test_the_same_odds_count_for_less_where_a_class_seldom_turns_up(images_with_one, low, high):
+    images, classes = torch.arange(images_with_one), torch.zeros(images_with_one, dtype=torch.int64)
+    odds, open_ = torch.full((images_with_one,), 4.0), torch.ones(40, 1, dtype=torch.bool)
+    assert low < confidences(odds, images, classes, open_, usual=torch.ones(1))[0] < high

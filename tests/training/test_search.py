@@ -1,0 +1,61 @@
+"""What `accurate` chooses."""
+
+import pytest
+
+from fsod_deploy.models.catalog import family_of
+from fsod_deploy.models.survey import Survey
+from fsod_deploy.training import search
+from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.trainer import Trainer
+from tests.support import run_cli
+from tests.training.support import stored
+
+
+@pytest.mark.parametrize(
+    ("model", "aspect", "size", "aps", "chosen"),
+    [
+        ("owlvit-b32", 1.5, 0.09, (10, 50), {"train": "adapters", "size": "320x448"}),
+        ("owlvit-b32", 1, 0.05, (10, 50), {"train": "adapters", "size": "640x640"}),
+        ("owlvit-b32", 1, 0.03, (10, 50), {"tiles": "2x2"}),  # too small for any canvas that can be afforded
+        ("owlvit-b32", 1.33, 0.06, (30, 36), {"tiles": "2x2"}),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), {"tiles": "2x3"}),
+        ("owlvit-b32", 0.56, 0.03, (None, None), {"tiles": "3x2"}),
+        ("owlvit-b32", 1, 0.3, (50, 60), {}),
+        ("detic-r50", 1.78, 0.2, (50, 60), {"size": "480x864"}),
+        ("detic-r50", 1, 0.001, (1, 20), {"size": "1280x1280", "train": "adapters"}),
+    ],
+)
+def test_a_plan_follows_the_objects_size_and_what_the_head_had_to_learn(model, aspect, size, aps, chosen):
+    window = (768, 768) if model.startswith("owl") else (640, 640)
+    settings = family_of(model).plan(Survey(model, aspect, [size] * 9, window, *aps)).settings
+    assert {key: settings[key] for key in settings.keys() & {"train", "size", "tiles"}} == chosen
+    assert make_recipe(settings | {"model": model})
+
+
+def test_a_blind_model_gives_way_to_the_fallback_unless_its_weights_were_asked_for():
+    recipe = make_recipe({"model": "owlvit-b32", "fallback": "detic-r18"})
+    assert search.fallback_plan(recipe, 0.4) is None
+    assert search.fallback_plan(recipe, 0.1).settings.items() >= {"model": "detic-r18", "weights": "imagenet"}.items()
+    own = search.fallback_plan(recipe.model_copy(update={"weights": "folder"}), 0.1).settings
+    assert (own["train"], own.get("model")) == ("all", None)
+
+
+def test_it_says_what_it_chose_and_what_that_costs_and_keeps_what_was_given(
+    workbench, tiny_owl, tiny_dino, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+    flags = "--weights", tiny_owl, "--crop-encoder", tiny_dino, "--shots", 2, "--steps", 2, "--out", tmp_path / "run"
+    result = run_cli("finetune", workbench, "--config", "accurate", *flags)
+    assert "Chose tiles: 2x2" in result.stdout
+    assert "times the default's" in result.stdout
+    run = type("Run", (), {"path": tmp_path / "run"})
+    metrics, manifest = stored(run, "metrics"), stored(run, "run")
+    assert (manifest["network"]["tile_rows"], manifest["settings"]["steps"]) == (2, 2)
+    looked = metrics["second_look"]["gigaflops"] * metrics["second_look"]["kept"]
+    assert metrics["gigaflops"] - looked == pytest.approx(5 * metrics["default_gigaflops"], rel=0.02)
+
+
+def test_a_default_run_tells_when_it_would_gain(train, monkeypatch):
+    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+    assert "--config accurate" in train().metrics["advice"]
+    assert "advice" not in train(tiles="2x2").metrics

@@ -1,0 +1,162 @@
+"""Fine-tuning with completed labels, on coloured squares, with the toy family and a tiny crop encoder."""
+
+import json
+import shutil
+
+import huggingface_hub.constants
+import numpy as np
+import pytest
+from PIL import Image
+
+import fsod_deploy
+from fsod_deploy import FsodError
+from fsod_deploy.models.crop_encoder import CropEncoder
+from fsod_deploy.training import finetuning
+from tests.data.support import logged
+from tests.support import run_cli
+from tests.training.support import same_tensors, stored, tensors
+
+NAMES = ("red", "green", "blue")
+
+
+def draw(folder, count, seed, kinds=lambda number: range(3)):
+    folder.mkdir()
+    random, records = np.random.default_rng(seed), []
+    for number in range(count):
+        pixels = random.integers(0, 40, (128, 128, 3), np.uint8)
+        corners = 32 * np.stack(np.divmod(random.permutation(16)[: len(kinds(number))], 4), axis=1)
+        for (left, top), kind in zip(corners, kinds(number), strict=True):
+            pixels[top : top + 32, left : left + 32, kind] = random.integers(200, 256)
+        Image.fromarray(pixels).save(path := folder / f"{number}.png")
+        records.append({"image": path, "boxes": np.hstack([corners, corners + 32]), "labels": list(kinds(number))})
+    return fsod_deploy.Dataset.from_records(records, NAMES)
+
+
+@pytest.fixture(scope="module")
+def squares(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("squares")
+    return draw(folder / "train", 60, 0), draw(folder / "test", 12, 1), folder
+
+
+@pytest.fixture
+def fit(grid_family, squares, tiny_dino, tmp_path):
+    def fit(name="run", data=squares[0], **settings):
+        quick = {
+            "model": "grid",
+            "cells": 4,
+            "shots": 8,
+            "negatives": "completed",
+            "crop_encoder": tiny_dino,
+            "steps": 60,
+        }
+        return fsod_deploy.finetune(data, tmp_path / name, **quick | {"hflip": False, "strengths": []} | settings)
+
+    return fit
+
+
+def found_boxes(run):
+    images = stored(run, "found")["images"]
+    return {(image["image"], one["label"], *one["box"]) for image in images for one in image["boxes"]}
+
+
+def true_boxes(dataset):
+    pairs = ((one, zip(one["labels"], one["boxes"].tolist(), strict=True)) for one in dataset.to_records())
+    return {(str(one["image"]), label, *box) for one, boxes in pairs for label, box in boxes}
+
+
+def mean_score(run, dataset):
+    with fsod_deploy.load(run) as detector:
+        return np.mean([detector.predict(one["image"], 0).scores[:3] for one in dataset.to_records()])
+
+
+def test_it_finds_the_missing_boxes_trains_on_them_and_shows_them(fit, squares):
+    train, test, _ = squares
+    run, plain = fit(), fit("plain", negatives="pseudo")
+    missing = 3 * len(stored(run, "negatives")["images"]) - 24
+    assert found_boxes(run) <= true_boxes(train)
+    assert run.metrics["found_boxes"] == len(found_boxes(run)) >= 0.9 * missing > 20
+    assert mean_score(run, test) > mean_score(plain, test) + 0.25  # which took two of three for background
+    assert sum(fsod_deploy.load_dataset(run.path / "split.json").box_counts()) == 24
+    assert (run.path / "report.html").read_text().count('<rect class="found"') > run.metrics["found_boxes"]
+    assert not (plain.path / "found.json").exists()
+
+    ranges = [ends for one in run.metrics["expected"].values() for ends in one.values()]
+    assert all(low > 0.5 and high > 0.95 for low, high in ranges)
+    assert plain.metrics["expected"]["red"]["precision"][0] < 0.5
+    assert "look complete" not in run.metrics["expected_advice"]
+    assert stored(fsod_deploy.calibrate(run, test, out=run.path.with_name("again")), "found") == stored(run, "found")
+    assert not (fit(negatives="pseudo", overwrite=True).path / "found.json").exists()
+
+
+def test_labels_that_look_complete_are_noticed(fit, tmp_path):
+    data = draw(tmp_path / "one-each", 24, 2, lambda number: [number % 3])
+    run = fit(data=data, shots=None)
+    assert run.metrics["found_boxes"] == 0
+    assert "look complete" in run.metrics["expected_advice"]
+    assert "--complete-image '*'" in run.metrics["expected_advice"]
+
+
+def test_unlabelled_images_are_learned_from_but_not_unreadable_ones_or_copies(fit, squares, tmp_path):
+    _, test, folder = squares
+    more = draw(tmp_path / "more", 9, 3)
+    (tmp_path / "more" / "broken.jpg").write_bytes(b"no image")
+    (tmp_path / "more" / "0.txt").write_text("0 0.5 0.5 0.9 0.9")
+    shutil.copy(folder / "test" / "0.png", tmp_path / "more" / "leak.png")
+    with logged() as messages:
+        run = fit(unlabelled=tmp_path / "more", val=test, max_unlabelled=6)
+    theirs = {box for box in found_boxes(run) if "more" in box[0]}
+    assert theirs <= true_boxes(more)
+    assert len(theirs) == 18
+    assert any("broken.jpg" in message and "skipped" in message for message in messages)
+    assert any("copies of validation images" in message and "leak.png" in message for message in messages)
+    assert any("6 of the 9 new images" in message for message in messages)
+
+
+def test_a_trained_trunk_goes_in_stages_and_is_scored_on_images_that_it_had_not_seen(fit, squares, monkeypatch):
+    from fsod_deploy.training.trainer import Trainer
+
+    trained, real = [], Trainer.fit_masks
+
+    def spy(self, masks, images, **rest):
+        trained.append((self.recipe.trains_trunk, len(images)))
+        return real(self, masks, images, **rest)
+
+    monkeypatch.setattr(Trainer, "fit_masks", spy)
+    run = fit(train="all", part_rates={"gain": 1e-5})
+    first, last = (images for whole, images in trained if whole)
+    assert run.metrics["measured_on"] == "held-out"
+    assert last - first == run.metrics["after"]["images"] > 0
+    assert found_boxes(run) <= true_boxes(squares[0])
+    assert fsod_deploy.evaluate(run, squares[1]).ap > 95
+
+
+def test_after_a_kill_no_crop_is_described_again_and_the_run_is_the_same(fit, monkeypatch):
+    whole = fit("whole")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(finetuning, "with_selection", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        fit()
+    monkeypatch.setattr(CropEncoder, "forward", None)
+    assert same_tensors(tensors(fit()), tensors(whole))
+
+
+def test_without_the_hub_the_message_names_the_flag_to_do_without(fit, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(FsodError, match=r"dinov2-small.*--crop-encoder FOLDER.*--negatives pseudo"):
+        fit(crop_encoder=None)
+    assert fit(crop_encoder=None, complete_images="*").metrics["after"]["ap"] > 90  # nothing is missing then
+
+
+@pytest.mark.parametrize(("flag", "message"), [("--unlabelled", "not a folder"), ("--crop-encoder", "dinov2-small")])
+def test_a_wrong_folder_is_refused_before_any_work(workbench, tmp_path, flag, message):
+    result = run_cli("finetune", workbench, flag, tmp_path / "typo", "--out", tmp_path / "run")
+    assert result.exit_code == 1
+    assert message in result.stderr
+    assert "Loading" not in result.stderr
+
+
+def test_a_study_compares_it_with_the_papers_method(grid_family, squares, tiny_dino, tmp_path):
+    settings = {"model": "grid", "cells": 4, "crop_encoder": tiny_dino, "steps": 30, "folds": 0}
+    fsod_deploy.study(*squares[:2], tmp_path, shots=8, seeds=1, negatives=["pseudo", "completed"], **settings)
+    assert [path.parent.name for path in tmp_path.glob("runs/*/found.json")] == ["completed-8shots-seed0"]
+    assert "completed" in json.dumps(json.loads((tmp_path / "results.json").read_text())["summary"])
