@@ -4,18 +4,24 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data import Dataset
 from ..runtime import Detections
 from .found import Estimate
-from .matching import Outcomes, outcomes_of
+from .matching import Match, Outcomes, outcomes_of
 
 _Z = NormalDist().inv_cdf(0.95)  # each end of a range is wrong one time in twenty
 # Boxes of one image are found or missed together, so they are taken to be correlated by this much.
 _CORRELATION = 0.25
+# Where label completion stands in for missing labels:
+_OVERLOOKED = 0.35  # of the detections that it does not vouch for, up to this share are right all the same
+_MOST_FROM_FOUND = 10  # any number of found boxes is worth fewer drawn ones than this
+_FROM_OTHERS = 3  # the other classes are worth this many
+# Labels look complete with this many hits, and at most this many open detections for each.
+_LEAST_HITS, _OPEN_IF_COMPLETE = 10, 0.1
 _UNKNOWN = {"precision": [0.0, 1.0], "recall": [0.0, 1.0]}
 _ORIGINS = {
     "cross-validation": "cross-validation on the shots",
@@ -51,46 +57,118 @@ def expected_on(
     """At IoU 0.5. `source` is what `dataset` was to the detector, as in a run's "measured_on"."""
     if source not in _ORIGINS:
         return unmeasured(list(thresholds))
+    outcomes = dict(zip(dataset.names, outcomes_of(dataset, detections, 0, estimate), strict=True))
+    answers = {
+        name: [match for match in outcomes[name].matches if match.score >= threshold]
+        for name, threshold in thresholds.items()
+        if name in outcomes
+    }
+    shares = {
+        "precision": {name: _precision(some, bool(estimate)) for name, some in answers.items()},
+        "recall": {name: _recall(some, outcomes[name], bool(estimate)) for name, some in answers.items()},
+    }
+    if estimate:
+        shares = {kind: _towards_each_other(by_class) for kind, by_class in shares.items()}
     ranges = dict.fromkeys(thresholds, _UNKNOWN)
-    answers = unknown = 0
-    for name, outcomes in zip(dataset.names, outcomes_of(dataset, detections, 0, estimate), strict=True):
-        if name in thresholds:
-            ranges[name], (some, open_) = _ranges(outcomes, thresholds[name])
-            answers, unknown = answers + some, unknown + open_
+    ranges |= {name: {kind: _wilson(by_class[name]) for kind, by_class in shares.items()} for name in answers}
+    every = [match for some in answers.values() for match in some]
+    return Expected(ranges, *_words(dataset, source, every, bool(estimate)))
+
+
+def _words(dataset: Dataset, source: str, answers: Sequence[Match], estimated: bool) -> tuple[str, str]:
     boxes = f"{sum(dataset.box_counts()):,} boxes in {len(dataset.samples):,} images"
     basis = f"The ranges rest on {boxes}, from {_ORIGINS[source]}, and are estimates for images like those."
-    advice = "More labelled images would narrow them."
+    unknown, hits = sum(map(_is_open, answers)), sum(match.true_positive for match in answers)
     if unknown:
-        basis += f" {unknown:,} of the {answers:,} detections may be false alarms or unlabelled objects."
-        advice = (
-            "To narrow them, run `fsod-deploy calibrate` on fully labelled images, or pass such images to --val. "
-            "If every object in your images has its box, say so with --complete-image '*'."
+        basis += f" {unknown:,} of the {len(answers):,} detections may be false alarms or unlabelled objects"
+        basis += ", and label completion judged them." if estimated else "."
+    if not dataset.fully_labelled and hits >= _LEAST_HITS and unknown <= _OPEN_IF_COMPLETE * hits:
+        return basis, (
+            "These labels look complete, as the detector finds little beside them. If every object has its box, "
+            "say so with --complete-image '*', which also trains better. More labelled images would narrow the ranges."
         )
-    return Expected(ranges, basis, advice)
+    if not unknown:
+        return basis, "More labelled images would narrow them."
+    return basis, (
+        "To narrow them, run `fsod-deploy calibrate` on fully labelled images, or pass such images to --val. "
+        "If every object in your images has its box, say so with --complete-image '*'. "
+        "Images of the empty scene, as --backgrounds, show false alarms and train them away."
+    )
 
 
-def _ranges(outcomes: Outcomes, threshold: float) -> tuple[dict[str, list[float]], tuple[int, int]]:
-    """Also how many detections there are, and how many of them nobody can judge.
+class _Share(NamedTuple):
+    """Of successes among some trials. It is known to lie between two values."""
 
-    The low end of precision takes those for false, and the high end for true. One on another class's box is false.
-    """
-    answers, boxes = [match for match in outcomes.matches if match.score >= threshold], outcomes.ground_truth
-    hits = sum(match.true_positive for match in answers)
-    unknown = sum(not match.evaluated and match.confused_with is None for match in answers)
-    in_images = [match.image for match in answers]
-    precision = [_wilson(hits, in_images)[0], _wilson(hits + unknown, in_images)[1]]
-    return {"precision": precision, "recall": _wilson(hits, [box.image for box in boxes])}, (len(answers), unknown)
+    low: float
+    high: float
+    trials: float  # how many independent ones it is worth
 
 
-def _wilson(successes: int, images: Sequence[int]) -> list[float]:
-    """Wilson's interval for a share of some trials, given as the image of each, rounded outwards."""
-    if not images:
+def _is_open(match: Match) -> bool:
+    """Whether the labels leave open what a detection is. One on another class's box is false."""
+    return not match.evaluated and match.confused_with is None
+
+
+def _right(answers: Sequence[Match], estimated: bool) -> tuple[float, float]:
+    """At least and at most, how many of the open ones are right."""
+    count, likely = sum(map(_is_open, answers)), sum(match.chance for match in answers)
+    return (likely, likely + _OVERLOOKED * (count - likely)) if estimated else (0, count)
+
+
+def _precision(answers: Sequence[Match], estimated: bool) -> _Share:
+    if not answers:
+        return _Share(0, 1, 0)
+    hits, (least, most) = sum(match.true_positive for match in answers), _right(answers, estimated)
+    trials = _independent([match.image for match in answers])
+    if estimated:
+        judged = [match.image for match in answers if not _is_open(match)]
+        trials = _independent(judged) + _worth(len(answers) - len(judged))
+    return _Share((hits + least) / len(answers), (hits + most) / len(answers), trials)
+
+
+def _recall(answers: Sequence[Match], outcomes: Outcomes, estimated: bool) -> _Share:
+    if not (boxes := outcomes.ground_truth):
+        return _Share(0, 1, 0)
+    hits, (least, most) = sum(match.true_positive for match in answers), _right(answers, True)
+    most, objects = most if estimated else least, len(boxes) + outcomes.unlabelled
+    trials = _independent([box.image for box in boxes]) + _worth(outcomes.unlabelled)
+    return _Share((hits + least) / objects, (hits + most) / (objects + most - least), trials)
+
+
+def _independent(images: Sequence[int]) -> float:
+    """What some trials are worth, given as the image of each."""
+    neighbours = float(np.square(np.bincount(images)).sum()) / len(images) - 1 if images else 0
+    return len(images) / (1 + _CORRELATION * neighbours)
+
+
+def _worth(found: float) -> float:
+    return found * _MOST_FROM_FOUND / (found + _MOST_FROM_FOUND)
+
+
+def _towards_each_other(shares: Mapping[str, _Share]) -> dict[str, _Share]:
+    """Ten boxes say little of one class, and the other classes say something of it too."""
+    if len(known := [share for share in shares.values() if share.trials]) < 2:
+        return dict(shares)
+    usual = np.mean([share[:2] for share in known], axis=0)
+
+    def moved(share: _Share) -> _Share:
+        low, high = np.average([share[:2], usual], axis=0, weights=[share.trials, _FROM_OTHERS]).tolist()
+        return _Share(low, high, share.trials + _FROM_OTHERS)
+
+    return {name: moved(share) if share.trials else share for name, share in shares.items()}
+
+
+def _wilson(share: _Share) -> list[float]:
+    """Wilson's interval, rounded outwards."""
+    if not share.trials:
         return [0.0, 1.0]
-    neighbours = float(np.square(np.bincount(images)).sum()) / len(images) - 1
-    share, spread = successes / len(images), _Z**2 * (1 + _CORRELATION * neighbours) / len(images)
-    middle, reach = share + spread / 2, math.sqrt(spread * (share * (1 - share) + spread / 4))
-    low, high = (round(100 * (middle + side * reach) / (1 + spread), 6) for side in (-1, 1))
-    return [math.floor(low) / 100, math.ceil(high) / 100]
+    spread = _Z**2 / share.trials
+
+    def end(value: float, side: int) -> float:
+        reach = math.sqrt(spread * (value * (1 - value) + spread / 4))
+        return round(100 * (value + spread / 2 + side * reach) / (1 + spread), 6)
+
+    return [math.floor(end(share.low, -1)) / 100, math.ceil(end(share.high, 1)) / 100]
 
 
 def range_text(ends: Sequence[float]) -> str:

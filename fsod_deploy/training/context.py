@@ -63,7 +63,10 @@ class Context:
 
     @cached_property
     def naming_crops(self) -> CropFeatures:
-        return CropFeatures(lambda: self.encoder, self.pool.samples, _NAMING_CANVAS, self.checkpoints)
+        """These never reach the run, so BF16 does for them."""
+        if bf16 := has_bf16(self.device) and self.job.recipe.bf16 is not False:
+            log.info("Crops are named in BF16. The recipe key `bf16: false` keeps that in FP32.")
+        return CropFeatures(lambda: self.encoder, self.pool.samples, _NAMING_CANVAS, self.checkpoints, bf16)
 
     def trainer(self, settings: Mapping[str, Any]) -> Trainer:
         """A new network, as those settings start it."""
@@ -73,7 +76,9 @@ class Context:
         if recipe.steps:
             recipe = with_fitting_crop(recipe, self.shots.samples, start.network.canvas)
         if recipe.bf16 is None:
-            recipe = recipe.model_copy(update={"bf16": recipe.adapts and has_bf16(self.device)})
+            recipe = recipe.model_copy(
+                update={"bf16": (recipe.adapts or (recipe.search and recipe.trains_trunk)) and has_bf16(self.device)}
+            )
         earlier = start.thresholds if recipe.threshold is None else {}
         thresholds = tuple(earlier.get(name, recipe.default_threshold) for name in names)
         overlapping = tuple(sorted({*overlapping_classes(self.shots, recipe.nms_iou), *start.overlapping}))

@@ -22,9 +22,15 @@ class CropFeatures:
     """Crops are cut from the images as they lie on `canvas`. The `encoder` is only loaded if one is needed."""
 
     def __init__(
-        self, encoder: Callable[[], CropEncoder], samples: Sequence[Sample], canvas: Canvas, checkpoints: Checkpoints
+        self,
+        encoder: Callable[[], CropEncoder],
+        samples: Sequence[Sample],
+        canvas: Canvas,
+        checkpoints: Checkpoints,
+        bf16: bool = False,
     ) -> None:
         self._encoder, self._samples, self._canvas, self._checkpoints = encoder, samples, canvas, checkpoints
+        self._bf16 = bf16
         self._known: dict[int, tuple[Tensor, Tensor]] = {}  # per image: boxes, and their features
 
     def __call__(self, boxes: Boxes) -> Tensor:
@@ -36,7 +42,14 @@ class CropFeatures:
         known, features = self._known.get(image, (boxes[:0], torch.zeros(0, self._encoder().width)))
         if len(new := boxes[~_alike(boxes, known).any(dim=1)]):
             sample = self._samples[image]
-            key = self._encoder().key, sample.path, sample.path.stat().st_mtime_ns, self._canvas, new.tolist()
+            key = (
+                self._encoder().key,
+                sample.path,
+                sample.path.stat().st_mtime_ns,
+                self._canvas,
+                self._bf16,
+                new.tolist(),
+            )
             encoded = self._checkpoints.remembered(key, partial(self._encode, sample, new))
             self._known[image] = known, features = torch.cat([known, new]), torch.cat([features, encoded])
         return features[_alike(boxes, known).argmax(dim=1)]
@@ -46,9 +59,9 @@ class CropFeatures:
         encoder, image = self._encoder(), preprocess(sample.path, self._canvas)
         scale = torch.tensor([image.size.width / sample.width, image.size.height / sample.height] * 2)
         pixels = torch.from_numpy(image.pixels)[None].to(encoder.mean.device)
-        return torch.cat(
-            [encoder(pixels, some[None].to(pixels.device))[0] for some in (boxes * scale).split(_BATCH)]
-        ).cpu()
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bf16):
+            rows = [encoder(pixels, some[None].to(pixels.device))[0] for some in (boxes * scale).split(_BATCH)]
+        return torch.cat(rows).cpu()
 
 
 def _alike(boxes: Tensor, known: Tensor) -> Tensor:

@@ -93,7 +93,7 @@ class Recipe(BaseModel):
     teacher_recall: Fraction = 0
     teacher_votes: Count | None = None
     mask: Literal["image", "region"] = "image"
-    completion_rounds: int = Field(2, ge=1, le=10)
+    completion_rounds: int = Field(1, ge=1, le=10)
 
     # The views
     hflip: bool = True

@@ -61,11 +61,12 @@ def datasets():
     return images.map(lambda rest: dataset(sample(n, classes) for n, classes in enumerate([[0], *rest])))
 
 
-def detections(*found):
+def detections(*found, names=None):
     """From (label, score, box) triples."""
     labels, scores, boxes = zip(*found, strict=True) if found else ((), (), ())
     boxes = np.array(boxes, np.float32).reshape(-1, 4)
-    return Detections(boxes, np.array(scores, np.float32), np.zeros(len(found), np.int32), labels)
+    classes = np.array([names.index(label) if names else 0 for label in labels], np.int32)
+    return Detections(boxes, np.array(scores, np.float32), classes, labels)
 
 
 def content(data):

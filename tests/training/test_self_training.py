@@ -90,7 +90,7 @@ def test_it_finds_the_missing_boxes_trains_on_them_and_shows_them(fit, squares):
 
 def test_labels_that_look_complete_are_noticed(fit, tmp_path):
     data = draw(tmp_path / "one-each", 24, 2, lambda number: [number % 3])
-    run = fit(data=data, shots=None)
+    run = fit(data=data, shots=None, steps=200)
     assert run.metrics["found_boxes"] == 0
     assert "look complete" in run.metrics["expected_advice"]
     assert "--complete-image '*'" in run.metrics["expected_advice"]
@@ -144,7 +144,7 @@ def test_without_the_hub_the_message_names_the_flag_to_do_without(fit, tmp_path,
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(FsodError, match=r"dinov2-small.*--crop-encoder FOLDER.*--negatives pseudo"):
         fit(crop_encoder=None)
-    assert fit(crop_encoder=None, complete_images="*").metrics["after"]["ap"] > 90  # nothing is missing then
+    assert fit(crop_encoder=None, shots=None, complete_images="*").metrics["after"]["ap"] > 90  # nothing is missing
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--unlabelled", "not a folder"), ("--crop-encoder", "dinov2-small")])
