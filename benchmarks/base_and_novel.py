@@ -6,7 +6,7 @@ import click
 from _common import data_option, fsod_deploy, out_option
 
 _BASE, _NOVEL = "open,short,mousebite,spur", "spurious copper,pin hole"
-_METHODS = "naive,fed,inverse-fed,pseudo,tfa-linear,tfa-cosine"
+_METHODS = "naive,fed,inverse-fed,pseudo,tfa-linear,tfa-cosine,digeo"
 
 
 @click.command(help=__doc__)

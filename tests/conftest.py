@@ -63,14 +63,9 @@ def tiny_owl(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_dino(tmp_path_factory):
     """A folder for `--crop-encoder`, with random weights. Its features still tell colours apart."""
-    import torch
-    from transformers import Dinov2Config, Dinov2Model
+    from tests.models.tiny_dino import save_dino
 
-    torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, patch_size=2, image_size=20)
-    config.initializer_range = 0.2
-    Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("weights") / "dino")
-    return folder
+    return save_dino(tmp_path_factory.mktemp("weights") / "dino")
 
 
 @pytest.fixture

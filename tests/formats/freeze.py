@@ -10,6 +10,7 @@ import sys
 import zlib
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import numpy as np
 from PIL import Image
@@ -17,9 +18,12 @@ from safetensors.numpy import load_file, save_file
 
 import fsod_deploy
 from fsod_deploy.files import sha256_of
+from fsod_deploy.models.crop_encoder import CropEncoder
 from fsod_deploy.models.owl.pretrained import Pretrained
+from fsod_deploy.training.second_look import trial
 from tests.export.toy import export_toy, halves
 from tests.models.owl.tiny import save_owl
+from tests.models.tiny_dino import save_dino
 from tests.support import run_cli
 
 
@@ -27,11 +31,15 @@ def thaw(folder):
     """Give an unpacked archive its weights."""
     base = Path(save_owl(folder / "base", size=64, patch=32, layers=1))
     shapes = json.loads((folder / "shapes.json").read_text())
+    if "dino/model.safetensors" in shapes:
+        save_dino(folder / "dino")
     for file, tensors in shapes.items():
         save_file({name: _tensor(name, *kind) for name, kind in tensors.items()}, folder / file, {"format": "pt"})
     manifest = json.loads((folder / "run/run.json").read_text())
     manifest["tensors_sha256"] = sha256_of(folder / "run/weights.safetensors")
     manifest["base"]["sha256"] = Pretrained("owlvit-b32", str(base)).base.sha256
+    if look := manifest.get("second_look"):
+        look |= {"encoder": str(folder / "dino"), "encoder_key": CropEncoder(str(folder / "dino"), "").key}
     (folder / "run/run.json").write_text(json.dumps(manifest))
 
 
@@ -59,11 +67,18 @@ def freeze(folder):
     (folder / "labels.json").write_text(json.dumps(labels))
     run_cli("split", folder / "labels.json", "--shots", 1, "--out", folder / "split.json")
     base = save_owl(folder / "base", size=64, patch=32, layers=1)
-    fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, steps=1, folds=0)
+    Image.fromarray(halves()[:, ::-1] // 2).save(folder / "c.png")
+    held_out = fsod_deploy.Dataset.from_records(
+        [{"image": folder / "c.png", "boxes": [[0, 0, 48, 64]], "labels": ["red"]}], ["red", "grün"]
+    )
+    settings = {"train": "adapters", "adapter_rank": 2, "negatives": "pseudo", "strengths": [], "steps": 1}
+    settings |= {"second_look": 2, "crop_encoder": save_dino(folder / "dino"), "val": held_out}
+    with patch.object(trial, "_LEAST_GAIN", -1e6):
+        fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)
     for trunk in ("first", "second"):
         export_toy(folder / "repo", trunk_key=trunk)
 
-    files = ["base/model.safetensors", "run/weights.safetensors"]
+    files = ["base/model.safetensors", "run/weights.safetensors", "dino/model.safetensors"]
     shapes = {
         file: {name: [str(tensor.dtype), tensor.shape] for name, tensor in load_file(folder / file).items()}
         for file in files
@@ -72,7 +87,8 @@ def freeze(folder):
     thaw(folder)
     (folder / "expected.json").write_text(json.dumps({name: detections(folder / name) for name in ("run", "repo")}))
     shutil.rmtree(base)
-    for name in (files[1], "labels.json", "run/report.html"):
+    shutil.rmtree(folder / "dino")
+    for name in (files[1], "c.png", "labels.json", "run/report.html"):
         (folder / name).unlink()
     manifest = folder / "run/run.json"
     manifest.write_text(manifest.read_text().replace(str(folder), "/elsewhere"))

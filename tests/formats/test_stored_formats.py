@@ -20,10 +20,12 @@ from tests.formats.freeze import detections, thaw
 from tests.serving.support import free_server
 from tests.support import run_cli
 
+every_version = pytest.mark.parametrize("stored", ["v1.zip", "v2.zip"], indirect=True)
 
-@pytest.fixture(params=["v1.zip"])
+
+@pytest.fixture
 def stored(request, tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name(request.param), tmp_path)
+    shutil.unpack_archive(Path(__file__).with_name(getattr(request, "param", "v1.zip")), tmp_path)
     thaw(tmp_path)
     return tmp_path
 
@@ -34,6 +36,7 @@ def assert_answers(target, stored, name):
     assert detections(target) == [pytest.approx(row, abs=2e-3) for row in expected]
 
 
+@every_version
 @pytest.mark.parametrize("split", ["split.json", "run/split.json"])
 def test_a_split_opens(stored, split):
     dataset = read_dataset(stored / split)
@@ -41,11 +44,13 @@ def test_a_split_opens(stored, split):
     assert [sample.path.resolve() for sample in dataset.samples] == [stored / "a.png", stored / "b.png"]
 
 
+@every_version
 def test_a_run_predicts_and_exports(stored):
     assert_answers(stored / "run", stored, "run")
     assert_answers(fsod_deploy.export(stored / "run", stored / "repo"), stored, "run")
 
 
+@every_version
 def test_a_repository_serves_rolls_back_and_takes_new_tasks(stored):
     assert_answers(stored / "repo", stored, "repo")
     assert run_cli("rollback", stored / "repo").exit_code == 0
@@ -97,6 +102,7 @@ def test_a_run_outlives_a_renaming_of_its_base_weights(tiny_run, tmp_path):
         fsod_deploy.load(file.parent)
 
 
+@every_version
 @pytest.mark.parametrize(
     ("file", "opened"),
     [("split.json", read_dataset), ("run/run.json", fsod_deploy.load), ("repo/toy/config.pbtxt", fsod_deploy.load)],
@@ -104,6 +110,6 @@ def test_a_run_outlives_a_renaming_of_its_base_weights(tiny_run, tmp_path):
 def test_a_newer_version_is_refused(stored, file, opened):
     path = stored / file
     text = path.read_text(encoding="utf-8")
-    path.write_text(re.sub(r'(format_version\\?": ?)1', r"\g<1>99", text), encoding="utf-8")
+    path.write_text(re.sub(r'(format_version\\?": ?)\d+', r"\g<1>99", text), encoding="utf-8")
     with pytest.raises(FsodError, match=r"format version 99.*Upgrade fsod-deploy"):
         opened(path if file == "split.json" else path.parent)
