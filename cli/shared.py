@@ -20,7 +20,9 @@ PLACE = click.Path(readable=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 images_option = click.option("--images", type=PATH, metavar="DIR", help="Where DATA's images are, if not beside it.")
 precision_option = click.option(
-    "--precision", type=click.Choice(["fp32", "fp16"]), help="For a run. fp16 needs a GPU. [default: fp32]"
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "bf16"]),
+    help="For a run. fp16 needs a GPU, and bf16 a CPU that has it. [default: fp32]",
 )
 
 

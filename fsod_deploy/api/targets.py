@@ -27,7 +27,7 @@ def load(
             a zero-shot detector of transformers, or `clip:RUN` or `clip:DATA` for CLIP on crops of their boxes.
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
         classes: What `hf:NAME` looks for, or a `clip:` target in place of its own.
-        precision: For a run: "fp32", the default, or "fp16" on a GPU.
+        precision: For a run: "fp32", the default, "fp16" on a GPU, or "bf16" on a CPU that has it.
         connection: The settings for a server.
     """
     return _open(target_text(target), device, classes, False, connection, precision)

@@ -7,7 +7,7 @@ import torch
 
 from ..data import ImageSource, Size
 from ..errors import FsodError
-from ..models import PIXELS, Features, Network, best_candidates, choose_device, true_float32
+from ..models import PIXELS, Features, Network, best_candidates, choose_device, has_bf16, true_float32
 from ..runtime import (
     Arrays,
     Decoding,
@@ -43,13 +43,13 @@ class TorchDetector(Detector):
         """One image's features, its size on the canvas, and its own size."""
         prepared = image if isinstance(image, Preprocessed) else preprocess(image, self.network.canvas)
         pixels, size = trunk_inputs([prepared], self._device)
-        if self._cache:
-            features = self._cache.features(prepared)
-        else:
-            with true_float32(self._device):
-                features = self.network.trunk(pixels, size)
+        features = self._cache.features(prepared) if self._cache else self._trunk(pixels, size)
         features = {name: tensor.float() for name, tensor in features.items()}  # a GPU caches some in FP16
         return features | {PIXELS: pixels}, prepared.size, prepared.original
+
+    def _trunk(self, pixels: torch.Tensor, size: torch.Tensor) -> Features:
+        with true_float32(self._device), torch.autocast("cpu", torch.bfloat16, enabled=self.precision == "bf16"):
+            return {name: tensor.float() for name, tensor in self.network.trunk(pixels, size).items()}
 
     @torch.no_grad()
     def finish(
@@ -79,9 +79,9 @@ class TorchDetector(Detector):
             return [self.finish(features, [(size, original)], threshold)[0] for features, size, original in singles]
         with self._clock("decode"):
             batch = [preprocess(image, self.network.canvas) for image in images]
-        with self._clock("trunk"), true_float32(self._device):
+        with self._clock("trunk"):
             pixels, size = trunk_inputs(batch, self._device)
-            features = self.network.trunk(pixels, size) | {PIXELS: pixels}
+            features = self._trunk(pixels, size) | {PIXELS: pixels}
             if self.device == "cuda":
                 torch.cuda.current_stream().synchronize()  # or the head would be charged for the trunk's kernels
         return self.finish(features, [(prepared.size, prepared.original) for prepared in batch], threshold)
@@ -124,11 +124,18 @@ class CudaGraphDetector(TorchDetector):
 def open_run(path: Path, device: str | None, *, cached: bool = False, precision: str = "fp32") -> TorchDetector:
     """With `cached`, a CPU goes through the feature cache. A GPU computes features faster than a disk reads them."""
     manifest, place = read_manifest(path), choose_device(device)
-    if precision not in ("fp32", "fp16"):
-        raise FsodError(f"A run computes in fp32 or fp16; got {precision!r}. For int8, export it.")
+    if precision not in ("fp32", "fp16", "bf16"):
+        raise FsodError(
+            f"A run computes in fp32 or fp16, or in bf16 on some CPUs; got {precision!r}. For int8, export it."
+        )
     if precision == "fp16" and place.type != "cuda":
         raise FsodError("A run in fp16 needs a CUDA device. On a CPU, export it with --precision int8.")
+    if precision == "bf16" and not has_bf16(place):
+        raise FsodError("A run in bf16 needs a CPU with BF16 instructions, as the device. Leave --precision out.")
     network = load_network(path, manifest).to(place)
     if place.type == "cuda":
         return CudaGraphDetector(network, manifest.decoding, manifest.candidates, precision)
-    return TorchDetector(network, manifest.decoding, manifest.candidates, FeatureCache(network) if cached else None)
+    cache = FeatureCache(network, bf16=precision == "bf16") if cached else None
+    detector = TorchDetector(network, manifest.decoding, manifest.candidates, cache)
+    detector.precision = precision
+    return detector

@@ -26,10 +26,11 @@ def trunk_inputs(images: list[Preprocessed], device: torch.device) -> tuple[torc
 class FeatureCache:
     """The features of the trunk as it is now. The entries used longest ago go first when the folder is full."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, *, bf16: bool = False) -> None:
         self._trunk = network.trunk
         self._device = next(network.parameters()).device
-        self._key = f"{trunk_key(network)} {self._device.type}"
+        self._bf16 = bf16 and self._device.type == "cpu"
+        self._key = f"{trunk_key(network)} {self._device.type}{' bf16' * self._bf16}"
         self._folder = cache_root() / "features"
         self._limit = _limit_in_bytes()
         self._room = 0  # known to be free; the folder is only listed when this runs out
@@ -45,7 +46,7 @@ class FeatureCache:
             os.utime(path)
             return {name: tensor.to(self._device) for name, tensor in features.items()}
 
-        with torch.no_grad(), mixed_precision(self._device):
+        with torch.no_grad(), mixed_precision(self._device, self._bf16):
             features = self._trunk.training_features(*trunk_inputs([image], self._device))
         # A copy has the stored layout, so that the head adds in the same order on a hit and on a miss.
         features = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in features.items()}

@@ -18,7 +18,7 @@ from .trainer import Trainer
 LOW_RECALL = 0.4
 # What says how a trunk is trained, or on which canvas. A scout does without them.
 _DEPTH = {"size", "train", "steps", "batch_size", "accumulation_steps", "learning_rate", "part_rates", "warmup_steps"}
-_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "bf16", "sampled_boxes", "training_proposals"}
+_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "sampled_boxes", "training_proposals"}
 
 
 def scout_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Trainer:
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        return FeatureCache(self.network)
+        return FeatureCache(self.network, bf16=bool(self.recipe.bf16))
 
     @cached_property
     def _frozen(self) -> TorchDetector:

@@ -6,6 +6,7 @@ from fsod_deploy import FsodError
 from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.identity import trunk_key
 from fsod_deploy.models.owl.family import OwlSpec
+from fsod_deploy.runs import detector
 from fsod_deploy.runs.feature_cache import FeatureCache
 from fsod_deploy.runtime.preprocessing import preprocess
 from tests.data.support import logged
@@ -76,3 +77,20 @@ def test_a_limit_that_is_no_number_is_refused(network, monkeypatch, text):
     monkeypatch.setenv("FSOD_DEPLOY_CACHE_GB", text)
     with pytest.raises(FsodError, match="FSOD_DEPLOY_CACHE_GB"):
         FeatureCache(network)
+
+
+def test_bf16_is_asked_for_and_never_takes_or_leaves_fp32_features(tiny_run, workbench, monkeypatch):
+    image = workbench.parent / "images" / "test-00.jpg"
+
+    def scores(precision, cached):
+        with detector.open_run(tiny_run.path, "cpu", cached=cached, precision=precision) as opened:
+            assert opened.precision == precision
+            return opened.predict(image, 0).scores[:10].tolist()
+
+    monkeypatch.setattr(detector, "has_bf16", lambda _: True)
+    exact, rough = scores("fp32", False), scores("bf16", False)
+    assert exact != rough == pytest.approx(exact, abs=0.05)
+    assert [scores(precision, True) for precision in ("bf16", "fp32", "bf16")] == [rough, exact, rough]
+    monkeypatch.setattr(detector, "has_bf16", lambda _: False)
+    with pytest.raises(FsodError, match="BF16 instructions"):
+        scores("bf16", False)

@@ -7,6 +7,8 @@ from PIL import Image
 
 import fsod_deploy
 from fsod_deploy import FsodError
+from fsod_deploy.runs import read_manifest
+from fsod_deploy.runtime import one_label_each
 from fsod_deploy.training import calibration
 from tests.data.support import logged
 from tests.support import run_cli
@@ -30,7 +32,8 @@ def test_calibrating_changes_the_thresholds_and_nothing_else(tiny_run, workbench
     assert "the calibration data" in (new.path / "report.html").read_text("utf-8")
     image = workbench.parent / "images" / "test-00.jpg"
     everything = fsod_deploy.load(tiny_run).predict(image, 0)
-    kept = [one for one in everything if one.score >= (0.6 if one.label == "bolt" else 0.25)]
+    one_each = one_label_each(everything, read_manifest(new.path).decoding)
+    kept = [one for one in one_each if one.score >= (0.6 if one.label == "bolt" else 0.25)]
     assert list(fsod_deploy.load(new).predict(image)) == kept != list(everything)
 
 

@@ -17,12 +17,12 @@ CONFIGS = ROOT / "configs"
 
 
 def test_no_recipe_is_left_out():
-    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"accurate", "lvis", "lvis-base", "nuimages"}
+    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"accurate", "digeo", "lvis", "lvis-base", "nuimages"}
 
 
-def test_accurate(train, tmp_path):
-    run = train(config=CONFIGS / "accurate.yaml")
-    assert stored(run, "run")["network"]["tile_columns"] > 1
+def test_accurate_with_tiles(train, tmp_path):
+    run = train(config=CONFIGS / "accurate.yaml", tiles="2x2", train="classifier,box")
+    assert stored(run, "run")["network"]["tile_columns"] == 2
     assert fsod_deploy.export(run, tmp_path, device="cpu").is_dir()
 
 
