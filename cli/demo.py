@@ -16,8 +16,11 @@ from .training_options import model_option
 @click.option("--out", type=PATH, metavar="DIR", help="A new or empty folder. [default: fsod-demo]")
 @model_option(default="owlvit-b32", show_default=True)
 @click.option("--weights", metavar="PATH", help="The model's weights. [default: download them]")
+@click.option("--crop-encoder", metavar="FOLDER", help="A copy of facebook/dinov2-small, for work without a network.")
 @click.pass_context
-def command(context: click.Context, out: Path | None, model: str, weights: str | None) -> None:
+def command(
+    context: click.Context, out: Path | None, model: str, weights: str | None, crop_encoder: str | None
+) -> None:
     """Draw a small dataset, then fine-tune, export, serve, predict, evaluate and benchmark."""
     from fsod_deploy import FsodError, serve
     from fsod_deploy.data import draw_workbench
@@ -40,7 +43,8 @@ def command(context: click.Context, out: Path | None, model: str, weights: str |
     click.echo(f"Drew images of nuts, washers and bolts, with their labels, in {out / 'data'}.")
 
     run, repository = out / "workbench", out / "model_repository"
-    step("finetune", train, "--shots", 10, "--model", model, *(("--weights", weights) if weights else ()), "--out", run)
+    given = {"--model": model, "--weights": weights, "--crop-encoder": crop_encoder}
+    step("finetune", train, "--shots", 10, *(word for pair in given.items() if pair[1] for word in pair), "--out", run)
     step("export", run, "--out", repository)
     with ExitStack() as stack:
         try:

@@ -85,9 +85,8 @@ def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
 def _choices(metrics: Mapping[str, Any]) -> Iterator[str]:
     if found := metrics.get("found_boxes"):
         yield f"{found:,} unlabelled objects were found and trained on. The report shows them, for you to check."
-    if "chosen" in metrics:
-        chosen = ", ".join(f"{key}: {value}" for key, value in metrics["chosen"].items()) or "the model's own settings"
-        yield f"Chose {chosen}, because {metrics['chosen_because']}."
+    if "choice" in metrics:
+        yield metrics["choice"]
     if (look := metrics.get("second_look")) and look["gain"] is not None:
         verdict = "is taken" if look["kept"] else "is left out"
         yield f"A second look {verdict}: held-out AP {look['gain']:+.1f}, for {look['gigaflops']:.0f} GFLOP."

@@ -10,7 +10,7 @@ from fsod_deploy.progress import is_main_process
 from .shared import PATH, CommaList, device_option, images_option, json_option, print_json
 from .training_options import NEGATIVES, training_options
 
-_METHODS = (*NEGATIVES, "true-negatives", "exhaustive", "tfa-linear", "tfa-cosine")
+_METHODS = (*NEGATIVES, "true-negatives", "exhaustive", "tfa-linear", "tfa-cosine", "digeo")
 
 
 @click.command("study")

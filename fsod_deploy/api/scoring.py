@@ -16,7 +16,7 @@ from ..evaluation import (
     detect_all,
     read_history,
     read_results,
-    read_shots,
+    read_trained,
     score,
     write_report,
 )
@@ -70,7 +70,7 @@ def evaluate(
         read_dataset(given, optional_path(images, "images"), role="test", need_images=not is_results)
     )
     check_scorable(dataset, protocol, novel)
-    seen = count_seen(dataset, read_shots(path), name) if is_run else 0
+    seen = count_seen(dataset, read_trained(path), name) if is_run else 0
 
     decoding = recall = naming = None
     if is_results:

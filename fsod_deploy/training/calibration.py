@@ -15,6 +15,7 @@ from ..evaluation import (
     detect_all,
     expected_on,
     read_history,
+    read_trained,
     score,
     thresholds_for_precision,
     unmeasured,
@@ -47,7 +48,7 @@ def calibrate_run(
         thresholds, measured = thresholds | given, None
         figures = _still_expected(history.metrics, classes, changed)
     else:
-        dataset = _held_out(dataset, history.shots, run)
+        dataset = _held_out(dataset, read_trained(run), run)
         detections = _detect(run, dataset, device)
         result = score(dataset, detections)
         detections = [one_label_each(found, manifest.decoding) for found in detections]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torchvision.ops import box_iou
 
 from ..data import Dataset
 from ..models import DINOV2, CropEncoder, has_bf16
@@ -20,6 +19,7 @@ from .crop_features import CropFeatures
 from .initialisation import starting_network
 from .job import Job
 from .negatives.teachers import outside_teachers
+from .overlapping import overlapping_classes
 from .recipe import make_recipe
 from .trainer import Trainer
 
@@ -66,7 +66,11 @@ class Context:
         """These never reach the run, so BF16 does for them."""
         if bf16 := has_bf16(self.device) and self.job.recipe.bf16 is not False:
             log.info("Crops are named in BF16. The recipe key `bf16: false` keeps that in FP32.")
-        return CropFeatures(lambda: self.encoder, self.pool.samples, _NAMING_CANVAS, self.checkpoints, bf16)
+        return self.crops(self.pool, _NAMING_CANVAS, bf16=bf16)
+
+    def crops(self, dataset: Dataset, canvas: Canvas, *, bf16: bool = False) -> CropFeatures:
+        hflip = self.job.recipe.hflip
+        return CropFeatures(lambda: self.encoder, dataset.samples, canvas, self.checkpoints, hflip=hflip, bf16=bf16)
 
     def trainer(self, settings: Mapping[str, Any]) -> Trainer:
         """A new network, as those settings start it."""
@@ -91,12 +95,3 @@ class Context:
         )
         pool = replace(self.pool, samples=self.pool.samples[: len(self.shots) + recipe.max_unlabelled])
         return Trainer(recipe, start, decoding, self.shots, pool, self.comm, self.checkpoints)
-
-
-def overlapping_classes(dataset: Dataset, iou: float) -> set[tuple[int, int]]:
-    """The pairs of classes that are labelled on one object somewhere."""
-    pairs = set()
-    for sample in dataset.samples:
-        boxes, classes = torch.tensor(sample.boxes[~sample.crowd]), sample.classes[~sample.crowd].tolist()
-        pairs |= {(classes[one], classes[other]) for one, other in torch.nonzero(box_iou(boxes, boxes) > iou).tolist()}
-    return {(first, second) for first, second in pairs if first < second}

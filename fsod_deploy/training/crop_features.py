@@ -19,7 +19,10 @@ _BATCH = 16
 
 
 class CropFeatures:
-    """Crops are cut from the images as they lie on `canvas`. The `encoder` is only loaded if one is needed."""
+    """Crops are cut from the images as they lie on `canvas`. The `encoder` is only loaded if one is needed.
+
+    Without `hflip`, left and right tell classes apart, so no crop is mirrored.
+    """
 
     def __init__(
         self,
@@ -27,10 +30,12 @@ class CropFeatures:
         samples: Sequence[Sample],
         canvas: Canvas,
         checkpoints: Checkpoints,
+        *,
+        hflip: bool,
         bf16: bool = False,
     ) -> None:
         self._encoder, self._samples, self._canvas, self._checkpoints = encoder, samples, canvas, checkpoints
-        self._bf16 = bf16
+        self._hflip, self._bf16 = hflip, bf16
         self._known: dict[int, tuple[Tensor, Tensor]] = {}  # per image: boxes, and their features
 
     def __call__(self, boxes: Boxes) -> Tensor:
@@ -39,6 +44,8 @@ class CropFeatures:
         return torch.cat([torch.zeros(0, self._encoder().width), *rows])
 
     def _of_image(self, image: int, boxes: Tensor) -> Tensor:
+        if not self._hflip:
+            boxes = boxes.reshape(-1, 2, 2).sort(dim=1).values.reshape(-1, 4)
         known, features = self._known.get(image, (boxes[:0], torch.zeros(0, self._encoder().width)))
         if len(new := boxes[~_alike(boxes, known).any(dim=1)]):
             sample = self._samples[image]

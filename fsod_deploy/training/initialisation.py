@@ -69,6 +69,9 @@ def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> 
     if earlier and recipe.class_vectors and vectors is not None:
         network.set_class_vectors(vectors)
     thresholds = dict(zip(learned, earlier.decoding.thresholds, strict=False)) if earlier else {}
+    if earlier and earlier.second_look:
+        log.warning("The second look of %s is not carried over, nor are its thresholds. `second_look` tries one.", path)
+        thresholds = {}
     now = {index: dataset.names.index(name) for index, name in enumerate(learned) if name in dataset.names}
     pairs = [
         sorted((now[a], now[b])) for a, b in (earlier.decoding.overlapping if earlier else ()) if {a, b} <= now.keys()

@@ -48,6 +48,8 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
     weights = settings.get("weights")
     if isinstance(weights, str | os.PathLike) and is_run(Path(weights)):
         earlier = read_manifest(Path(weights))
+        if from_file.get("search") and not flags.get("model"):  # its model is only where a search starts
+            settings.pop("model", None)
         settings = {
             "model": earlier.network.model,
             "classifier": earlier.network.classifier,

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..data import count_seen
-from ..evaluation import Measured, Training, choose_thresholds, expected_on, read_shots, unmeasured, write_report
+from ..evaluation import Measured, Training, choose_thresholds, expected_on, read_trained, unmeasured, write_report
 from ..models import adapter_parameters
 from ..progress import log
 from ..runs import REPORT, LookRecord, Run, is_run, write_run
@@ -57,7 +57,7 @@ def with_selection(outcome: Outcome, selection: Selection, labels: Labels) -> Ou
     elif ZERO_SHOT in metrics and metrics[chosen].ap < metrics[ZERO_SHOT].ap:
         log.warning("AP is lower than before training, but these labels cannot settle that. --val DATA can.")
     earlier = Path(recipe.weights or "")
-    seen = count_seen(held_out, read_shots(earlier), earlier) if recipe.weights and is_run(earlier) else 0
+    seen = count_seen(held_out, read_trained(earlier), earlier) if recipe.weights and is_run(earlier) else 0
     figures = {
         "steps": 0 if chosen == ZERO_SHOT else chosen.stop(recipe.steps),
         "strength": chosen.strength,

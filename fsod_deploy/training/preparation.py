@@ -51,7 +51,7 @@ def as_set(context: Context, settings: Mapping[str, Any]) -> Ready:
 
 
 def searched(context: Context) -> Ready:
-    """What the user set stays as it is."""
+    """What the user set stays as it is, but for a model that is blind to the objects, with its own settings."""
     given, recipe = context.job.settings, context.job.recipe
     trainer = context.trainer(given if recipe.weights == "imagenet" else scout_settings(given) | {"max_unlabelled": 0})
     figures = {"default_gigaflops": gigaflops(trainer.network, context.shots.samples[0])}
@@ -75,10 +75,11 @@ def searched(context: Context) -> Ready:
             if key not in {*recipe.family.settings, "prompts", "class_vectors"}
         }
     said = ", ".join(f"{key}: {value}" for key, value in chosen.items()) or "the model's own settings"
-    (log.warning if "model" in chosen else log.info)("Chose %s, because %s.", said, plan.reason)
+    choice = f"Chose {said}, because {plan.reason}."
+    (log.warning if "model" in chosen else log.info)(choice)
     del trainer
     ready = as_set(context, settings)
-    return replace(ready, metrics=figures | ready.metrics | {"chosen": chosen, "chosen_because": plan.reason})
+    return replace(ready, metrics=figures | ready.metrics | {"chosen": chosen, "choice": choice})
 
 
 def _ready(context: Context, trainer: Trainer) -> Ready:

@@ -154,10 +154,10 @@ class Recipe(BaseModel):
             raise ValueError(f"teacher_votes is {self.teacher_votes}, with only {len(self.teachers)} teachers")
         if self.classifier != "text" and (self.class_vectors or self.prompts):
             raise ValueError(f"a {self.classifier} classifier uses no class vectors or prompts. Leave them out")
-        if self.self_distillation and (self.classifier != "etf" or self.adapts or self.negatives == "completed"):
-            raise ValueError(
-                "self_distillation is DiGeo's. It needs `classifier: etf`, and no adapters or completed labels"
-            )
+        if self.self_distillation and (self.classifier != "etf" or self.negatives == "completed"):
+            raise ValueError("self_distillation is DiGeo's. It needs `classifier: etf`, and no completed labels")
+        if self.classifier == "etf" and self.adapts:
+            raise ValueError("an etf classifier is DiGeo's, which trains no adapters. Leave one of them out")
         if self.class_vectors and self.prompts:
             raise ValueError("class_vectors replace the text encoder, so prompts have no effect. Give one of them")
         foreign = type(self).model_fields.keys() - Recipe.model_fields.keys() - self.family.settings.keys()

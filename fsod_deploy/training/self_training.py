@@ -1,8 +1,11 @@
 """Training and label completion by turns: by folds on a frozen trunk, and in stages where the trunk is trained."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+
+import torch
 
 from ..data import Dataset, listed
 from ..evaluation import score
@@ -11,7 +14,7 @@ from ..runtime import Detections
 from .completion.labels import Labels
 from .completion.round import complete
 from .crop_features import CropFeatures
-from .selection import AS_TRAINED, ZERO_SHOT, Selection, deal_folds, held_out_labels, train_and_select
+from .selection import AS_TRAINED, ZERO_SHOT, Selection, choose, deal_folds, held_out_labels, subset, train_and_select
 from .state import load_state, state_of
 from .trainer import Trainer
 
@@ -25,12 +28,17 @@ def completion_folds(trainer: Trainer) -> list[list[int]]:
     return folds if len(folds) > 1 and any(held_out_labels(trainer.shots, folds).box_counts()) else []
 
 
+def _to_complete(trainer: Trainer) -> list[int]:
+    """Of a large labelled set, only the surveyed images. The rest keep their pseudo-negatives."""
+    return [*trainer.surveyed, *range(len(trainer.shots), len(trainer.pool))]
+
+
 def detect_by_folds(
     trainer: Trainer, labels: Labels, folds: Sequence[Sequence[int]], title: str, *, others: bool = True
 ) -> dict[int, Detections]:
     """In each of `labels`' images, by a head that was trained without it. The `others`, of no fold, are shared out."""
     samples, steps = labels.dataset.samples, math.ceil(_SCOUT_STEPS * trainer.recipe.steps)
-    rest = sorted(set(range(len(samples))).difference(*folds)) if others else []
+    rest = sorted(set(_to_complete(trainer)).difference(*folds)) if others else []
     found: dict[int, Detections] = {}
     for number, fold in enumerate(folds):
         states, _ = trainer.fit(
@@ -46,7 +54,7 @@ def complete_by_folds(trainer: Trainer, labels: Labels, crops: CropFeatures, rou
     folds, trainer = completion_folds(trainer), trainer.with_recipe(hflip=False, zoom_views=0)
     for number in range(1, rounds + 1) if folds else ():
         found = detect_by_folds(trainer, labels, folds, f"Completing the labels, round {number}")
-        labels = completed(trainer, labels, [found[image] for image in sorted(found)], folds, crops)
+        labels = completed(trainer, labels, found, folds, crops)
         if not any(len(mask.found) for mask in labels.masks()):
             break
     return labels
@@ -55,15 +63,23 @@ def complete_by_folds(trainer: Trainer, labels: Labels, crops: CropFeatures, rou
 def completed(
     trainer: Trainer,
     labels: Labels,
-    detections: Sequence[Detections],
+    detections: Mapping[int, Detections],
     folds: Sequence[Sequence[int]],
     crops: CropFeatures,
 ) -> Labels:
-    round_ = trainer.comm.on_main(lambda: complete(labels.dataset, detections, folds, crops))
+    images = sorted(detections)
+    round_ = trainer.comm.on_main(
+        lambda: complete(
+            subset(labels.dataset, images),
+            [detections[image] for image in images],
+            [[images.index(image) for image in fold] for fold in folds],
+            lambda boxes: crops(replace(boxes, images=torch.tensor(images)[boxes.images])),
+        )
+    )
     if round_ is None:
         log.info("Too few of the held-out boxes are found again to trust any others, so no labels are added.")
         return labels
-    labels = labels.after(round_)
+    labels = labels.after(round_.among(len(labels.dataset), images))
     counts = [len(mask.found) for mask in labels.masks()]
     doubted = [
         name for name, one in zip(labels.dataset.names, round_.trust, strict=True) if one.hidden and not one.trusted
@@ -81,8 +97,12 @@ def train_in_stages(
     After each of those stages the labels are completed anew, and the last of them gives the run's figures.
     """
     recipe, network, shots = trainer.recipe, trainer.network, trainer.shots
-    folds = completion_folds(trainer)[:1]
-    held_out, stages = held_out_labels(shots, folds), 2 if labels.last else 1 + recipe.completion_rounds
+    nothing_missing = labels.dataset.fully_labelled
+    folds = (list(map(list, labels.last.without_fold)) if labels.last else completion_folds(trainer))[:1]
+    held_out, stages = (
+        held_out_labels(shots, folds),
+        1 + (1 if labels.last or nothing_missing else recipe.completion_rounds),
+    )
     if not any(held_out.box_counts()) or recipe.steps < stages:
         fit = partial(trainer.fit, labels)
         return train_and_select(
@@ -90,18 +110,21 @@ def train_in_stages(
         ), labels
 
     scored_on, steps, histories = validation or held_out, recipe.steps // stages, {}
-    metrics = {ZERO_SHOT: score(scored_on, trainer.detect({}, scored_on.samples))} if trainer.start.zero_shot else {}
+    start, images = state_of(network), folds[0] if nothing_missing else _to_complete(trainer)
+    detections = {ZERO_SHOT: trainer.detect({}, scored_on.samples)} if trainer.start.zero_shot else {}
     for stage in range(1, stages):
         title = f"Training, stage {stage} of {stages}"
         states, histories[title] = trainer.fit(labels, folds[0], steps=steps, stops={steps}, title=title)
         load_state(network, states[steps])
-        everywhere = trainer.detect({}, labels.dataset.samples)
-        labels = completed(trainer, labels, everywhere, folds, crops)
+        found = dict(zip(images, trainer.detect({}, subset(labels.dataset, images).samples), strict=True))
+        labels = labels if nothing_missing else completed(trainer, labels, found, folds, crops)
     steps = recipe.steps - steps * (stages - 1)
     states, histories["Training"] = trainer.fit(labels, (), steps=steps, stops={steps}, title="Training, last stage")
-    detections = (
-        trainer.detect(states[steps], validation.samples) if validation else [everywhere[one] for one in folds[0]]
+    detections[AS_TRAINED] = (
+        trainer.detect(states[steps], validation.samples) if validation else [found[image] for image in folds[0]]
     )
-    metrics[AS_TRAINED] = score(scored_on, detections)
+    metrics = {candidate: score(scored_on, some) for candidate, some in detections.items()}
+    chosen = choose(metrics, trusted=True) if validation else AS_TRAINED
     source, folds = ("validation", []) if validation else ("held-out", folds)
-    return Selection(AS_TRAINED, source, scored_on, metrics, detections, states[steps], histories, folds), labels
+    state = start if chosen == ZERO_SHOT else states[steps]
+    return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds), labels

@@ -136,7 +136,10 @@ class Study:
         log.info("%s: %s", folder.name, "done before" if done else "training")
         if not done:
             settings = self._settings({**settings, "seed": seed})
-            finetune(plan(split, self.validation, folder, settings, self.device, False, self.devices))
+            job = plan(split, self.validation, folder, settings, self.device, False, self.devices)
+            if copies := shared_images(replace(split, samples=job.unlabelled), self.test.samples):
+                log.warning("%d of the unlabelled images are test images, so they are left out.", len(copies))
+            finetune(replace(job, unlabelled=tuple(one for one in job.unlabelled if one not in copies)))
         return Result(method, shots, seed, self._scored(folder, self.test, "test"))
 
     def _scored(self, folder: Path, dataset: Dataset, role: str) -> Metrics:

@@ -96,12 +96,12 @@ def test_a_target_that_is_none_is_named_before_the_data_is_read(tmp_path, comman
 
 
 @pytest.mark.parametrize("served", [True, False])
-def test_the_demo_runs_with_or_without_triton(tiny_owl, tmp_path, monkeypatch, served):
+def test_the_demo_runs_with_or_without_triton(tiny_owl, tiny_dino, remembered_graphs, tmp_path, monkeypatch, served):
     def unavailable():
         raise triton.TritonUnavailable("None is installed.")
 
     needs_triton() if served else monkeypatch.setattr(triton, "find_triton", unavailable)
-    result = run_cli("demo", "--out", tmp_path / "demo", "--weights", tiny_owl)
+    result = run_cli("demo", "--out", tmp_path / "demo", "--weights", tiny_owl, "--crop-encoder", tiny_dino)
     assert result.exit_code == 0, result.stderr
     assert ("triton/onnxruntime" in result.stdout, "run in process" in result.stdout) == (served, not served)
     assert (tmp_path / "demo" / "drawn" / "test-00.jpg").is_file()

@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import binomtest
 
 from fsod_deploy.evaluation.expected import expected_on
+from fsod_deploy.evaluation.found import Estimate, FoundBoxes
 from fsod_deploy.evaluation.thresholds import choose_thresholds, thresholds_for_precision
 from tests.data.support import dataset, detections, sample
 
@@ -69,3 +70,17 @@ def test_only_full_labels_take_a_threshold_under_0_05(federated, threshold):
     data = dataset([sample(number, [0], [BOX]) for number in range(4)], "ab", federated)
     found = [detections(("a", 0.02, BOX), ("a", 0.005, ELSEWHERE))] * 4
     assert choose_thresholds(data, found, 0.1, 0.001)["a"] == threshold
+
+
+def test_found_boxes_judge_the_detections_that_labels_leave_open():
+    data = dataset([sample(number, [number >= 10], [BOX]) for number in range(40)], "ab", federated=True)
+    found = [detections(("a", 0.9, BOX))] * 10 + [detections(("a", 0.9, ELSEWHERE))] * 30
+
+    def precision(confidence):
+        boxes = FoundBoxes(np.array([ELSEWHERE], float), np.array([0]), np.array([confidence]))
+        estimate = Estimate([FoundBoxes()] * 10 + [boxes] * 30, coverage=1)
+        return expected_on(data, found, {"a": 0.5}, "cross-validation", estimate).ranges["a"]["precision"]
+
+    unknown = expected_on(data, found, {"a": 0.5}, "cross-validation").ranges["a"]["precision"]
+    assert unknown[0] < 0.25 < 0.7 < precision(0.9)[0] < 0.925 < precision(0.9)[1]
+    assert precision(0.02)[0] < 0.265 < precision(0.02)[1] < 0.75 < unknown[1]

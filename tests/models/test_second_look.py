@@ -1,12 +1,21 @@
+from importlib import import_module
+from importlib.util import find_spec
+
 import numpy as np
 import pytest
 import torch
 
 import fsod_deploy
 from fsod_deploy import FsodError
+from fsod_deploy.export.backends.plan_builder import build_plan
 from fsod_deploy.models.crop_encoder import CropEncoder
 from fsod_deploy.models.second_look import distinct_boxes, rescored
+from fsod_deploy.runtime import Canvas
+from fsod_deploy.training.checkpoints import Checkpoints
+from fsod_deploy.training.completion.candidates import drawn_boxes
+from fsod_deploy.training.crop_features import CropFeatures
 from fsod_deploy.training.second_look import trial
+from tests.data.support import logged
 from tests.serving.support import free_server
 from tests.training.support import stored
 
@@ -22,6 +31,15 @@ def test_a_crop_is_its_box_with_a_margin_and_swapped_sides_mirror_it(tiny_dino):
     assert plain[0, 0].tolist() == pytest.approx(np.arange(43, 127, 6) + 2.5, abs=0.01)
     assert plain[1, :, 0].tolist() == pytest.approx(np.arange(16.5, 58.5, 3) + 1, abs=0.01)
     assert torch.allclose(mirrored, plain.flip(2), atol=0.01)
+
+
+@pytest.mark.parametrize("hflip", [True, False])
+def test_no_crop_is_mirrored_where_left_and_right_matter(hflip, tiny_dino, workbench, tmp_path):
+    data, encoder = fsod_deploy.load_dataset(workbench), CropEncoder(str(tiny_dino), "")
+    canvas, drawn = Canvas(256, 256, "inside", "bilinear"), drawn_boxes(data)
+    crops = CropFeatures(lambda: encoder, data.samples, canvas, Checkpoints(tmp_path / "run"), hflip=hflip)
+    plain, mirrored = crops(drawn[drawn.images == 0]).chunk(2)
+    assert torch.allclose(plain, mirrored, atol=1e-5) is not hflip
 
 
 def test_it_looks_at_each_object_once_and_rescores_all_its_boxes_and_no_others():
@@ -53,6 +71,13 @@ def test_it_is_served_as_it_was_measured(train, tiny_dino, workbench, tmp_path, 
         fsod_deploy.load(server.grpc_url) as served,
     ):
         assert served.predict(image, 0).scores[:20] == pytest.approx(expected.scores[:20], abs=1e-3)
+    with logged() as messages:
+        assert set(train(weights=run.path, steps=0).metrics["thresholds"].values()) == {0.1}
+    assert any("second look" in message and "not carried over" in message for message in messages)
+    if find_spec("tensorrt_rtx"):
+        (head,) = (tmp_path / "repo").glob("head-*/1/model.onnx")
+        build_plan(head, tmp_path / "head.plan", 2, trt=import_module("tensorrt_rtx"))
+        assert (tmp_path / "head.plan").stat().st_size > 1000
 
     manifest = run.path / "run.json"
     manifest.write_text(manifest.read_text().replace(str(tiny_dino), str(tmp_path / "moved")))

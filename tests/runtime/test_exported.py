@@ -74,7 +74,7 @@ def test_a_wrong_path_lists_the_tasks(tmp_path):
     ("file", "damage", "message"),
     [
         ("toy/config.pbtxt", lambda data: data[:-9], "not a valid Triton config"),
-        ("toy/config.pbtxt", lambda data: data.replace(b'version\\": 1', b'version\\": 2', 1), "Upgrade fsod-deploy"),
+        ("toy/config.pbtxt", lambda data: data.replace(b'version\\": 2', b'version\\": 3', 1), "Upgrade fsod-deploy"),
         ("toy/config.pbtxt", lambda data: data.replace(b'\\"trunk-', b'\\"../trunk-'), "damaged task record"),
         ("head-*/1/model.onnx", lambda data: data[:-99], r"cannot load .*model\.onnx"),
     ],

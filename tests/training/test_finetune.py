@@ -16,7 +16,7 @@ from fsod_deploy.evaluation.evaluator import evaluate
 from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.trunk import OwlTrunk
-from fsod_deploy.training import checkpoints, finetuning, losses, selection
+from fsod_deploy.training import checkpoints, losses, preparation, selection, trainer
 from tests.data.support import logged
 from tests.models.owl.tiny import real_owl
 from tests.training.support import same_tensors, small_detic, stored, tensors, weights_in_use
@@ -133,7 +133,7 @@ def test_the_figures_are_those_of_the_chosen_candidate(train, workbench, source)
 
 @pytest.mark.parametrize(("least", "part"), [(1.01, "backbone"), (0, "classifier")])
 def test_auto_goes_deeper_when_recall_is_low(train, monkeypatch, least, part):
-    monkeypatch.setattr(finetuning, "LOW_RECALL", least)
+    monkeypatch.setattr(preparation, "LOW_RECALL", least)
     assert train(train="auto").metrics["trained"][0] == part
     with logged() as messages:
         train()
@@ -175,7 +175,7 @@ def test_the_run_is_the_chosen_share_of_the_way_from_zero_shot(train, tiny_run, 
 )
 def test_the_mean_of_the_prompts_stays_unless_one_is_2_ap_better(train, tiny_owl, monkeypatch, aps, chosen):
     answers = iter(aps)
-    monkeypatch.setattr(finetuning, "score", lambda *_: SimpleNamespace(per_class={"washer": next(answers)}))
+    monkeypatch.setattr(trainer, "score", lambda *_: SimpleNamespace(per_class={"washer": next(answers)}))
     run = train(prompts={"washer": ["ring", "disc"]})
     assert run.metrics["prompts"] == {"washer": chosen}
     network = build_network(OwlSpec("owlvit-b32", 3), tiny_owl)

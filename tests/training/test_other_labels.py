@@ -35,9 +35,7 @@ def test_a_class_without_boxes_keeps_its_threshold(train, workbench, tmp_path, m
     dataset = read_dataset(workbench)
     samples = tuple(sample.with_rows(sample.classes != 1) for sample in dataset.samples)
     write_coco(replace(dataset, samples=samples), tmp_path / "two.json")
-    monkeypatch.setattr(
-        "fsod_deploy.training.finetuning.choose_thresholds", lambda *_: dict.fromkeys(dataset.names, 0.7)
-    )
+    monkeypatch.setattr("fsod_deploy.training.outcome.choose_thresholds", lambda *_: dict.fromkeys(dataset.names, 0.7))
     run = train(data=tmp_path / "two.json", shots=None, folds=2)
     assert run.metrics["thresholds"] == {"hex nut": 0.7, "washer": 0.1, "bolt": 0.7}
 
@@ -70,7 +68,7 @@ def test_detectors_and_their_results_follow_a_rename_alike(train, tiny_run, work
     assert list(stored(run, "negatives")["teachers"]) == [str(results)]
 
 
-@pytest.mark.parametrize(("version", "message"), [(1, 'has no "images"'), (2, "Upgrade fsod-deploy")])
+@pytest.mark.parametrize(("version", "message"), [(1, 'has no "images"'), (99, "Upgrade fsod-deploy")])
 def test_a_report_refuses_a_damaged_or_newer_record(version, message, tiny_run, workbench, tmp_path):
     run = shutil.copytree(tiny_run.path, tmp_path / "run")
     (run / "negatives.json").write_text(json.dumps({"format_version": version}))

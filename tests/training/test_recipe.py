@@ -29,9 +29,9 @@ def test_released_keys_mean_what_they_meant(tmp_path):
         read(tmp_path, "batch: 3\nbatch_size: 4\n")
 
 
-def test_detics_defaults_are_the_papers():
+def test_detics_defaults_are_the_papers_after_label_completion():
     recipe = make_recipe({})
-    assert (recipe.model, recipe.parts, recipe.negatives) == ("detic-swin-b", ("projection", "box"), "pseudo")
+    assert (recipe.model, recipe.parts, recipe.negatives) == ("detic-swin-b", ("projection", "box"), "completed")
     assert (recipe.teachers, recipe.teacher_threshold, recipe.mask) == (("zero-shot",), 0.2, "image")
     assert make_recipe({"classifier": "cosine"}).parts == ("classifier", "box")
     assert len(make_recipe({"weights": "imagenet"}).parts) == 6

@@ -1,14 +1,17 @@
 """What `accurate` chooses."""
 
+from pathlib import Path
+
 import pytest
 
 from fsod_deploy.models.catalog import family_of
 from fsod_deploy.models.survey import Survey
 from fsod_deploy.training import search
+from fsod_deploy.training.job import gather_settings
 from fsod_deploy.training.recipe import make_recipe
 from fsod_deploy.training.trainer import Trainer
 from tests.support import run_cli
-from tests.training.support import stored
+from tests.training.support import small_detic, stored
 
 
 @pytest.mark.parametrize(
@@ -59,3 +62,11 @@ def test_a_default_run_tells_when_it_would_gain(train, monkeypatch):
     monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
     assert "--config accurate" in train().metrics["advice"]
     assert "advice" not in train(tiles="2x2").metrics
+
+
+def test_it_goes_on_from_a_run_of_another_model_and_asks_a_teacher_once(train, tiny_owl, tmp_path, monkeypatch):
+    earlier = train(**small_detic(tmp_path) | {"steps": 0})
+    assert gather_settings(Path("accurate"), {"weights": earlier.path})["model"] == earlier.model
+    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+    run = train(search=True, teachers=f"hf:{tiny_owl}", tiles="1x1", steps=2, shots=2)
+    assert list(stored(run, "negatives")["teachers"]) == [f"hf:{tiny_owl}"]

@@ -14,6 +14,7 @@ from fsod_deploy.training.selection import (
     choose,
     deal_folds,
     held_out_labels,
+    outside,
     train_and_select,
 )
 from tests.data.support import dataset, datasets, detections, sample
@@ -89,8 +90,8 @@ def test_a_gain_must_pass_two_standard_errors_and_0_2_ap(gains, expected):
 def test_no_fold_is_scored_by_a_training_that_saw_it_and_the_last_training_sees_all():
     data, trained = dataset([sample(number, [0], [BOX]) for number in range(6)], "a"), []
 
-    def fit(images, *, steps, stops, title):
-        trained.append((list(images), steps))
+    def fit(held_out, *, steps, stops, title):
+        trained.append((images := outside(data, held_out), steps))
         return Trained(
             {stop: {"seen": torch.isin(torch.arange(6), torch.tensor(images)).float()} for stop in stops}, {}
         )

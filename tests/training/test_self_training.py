@@ -12,6 +12,7 @@ import fsod_deploy
 from fsod_deploy import FsodError
 from fsod_deploy.models.crop_encoder import CropEncoder
 from fsod_deploy.training import finetuning
+from fsod_deploy.training.trainer import Trainer
 from tests.data.support import logged
 from tests.support import run_cli
 from tests.training.support import same_tensors, stored, tensors
@@ -110,11 +111,21 @@ def test_unlabelled_images_are_learned_from_but_not_unreadable_ones_or_copies(fi
     assert any("broken.jpg" in message and "skipped" in message for message in messages)
     assert any("copies of validation images" in message and "leak.png" in message for message in messages)
     assert any("6 of the 9 new images" in message for message in messages)
+    with logged() as messages:
+        fsod_deploy.evaluate(run, more)
+    assert any(message.startswith("6 of the 9 images") and "too hopeful" in message for message in messages)
+    assert "in 3 images" in fsod_deploy.calibrate(run, more, out=tmp_path / "other").metrics["expected_basis"]
+
+
+def test_of_a_large_set_only_the_surveyed_images_are_completed(fit, squares, monkeypatch):
+    monkeypatch.setattr(Trainer, "surveyed", list(range(3, 18)))
+    run = fit()
+    surveyed = {one["id"] for one in fsod_deploy.split(squares[0], 8).to_records()[3:18]}
+    assert found_boxes(run) <= true_boxes(squares[0])
+    assert surveyed >= {image["id"] for image in stored(run, "found")["images"]} != set()
 
 
 def test_a_trained_trunk_goes_in_stages_and_is_scored_on_images_that_it_had_not_seen(fit, squares, monkeypatch):
-    from fsod_deploy.training.trainer import Trainer
-
     trained, real = [], Trainer.fit_masks
 
     def spy(self, masks, images, **rest):
@@ -144,7 +155,9 @@ def test_without_the_hub_the_message_names_the_flag_to_do_without(fit, tmp_path,
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     with pytest.raises(FsodError, match=r"dinov2-small.*--crop-encoder FOLDER.*--negatives pseudo"):
         fit(crop_encoder=None)
-    assert fit(crop_encoder=None, shots=None, complete_images="*").metrics["after"]["ap"] > 90  # nothing is missing
+    for train in ("classifier", "all"):  # nothing is missing
+        run = fit(train, crop_encoder=None, shots=None, complete_images="*", train=train, part_rates={"gain": 1e-5})
+        assert run.metrics["after"]["ap"] > 90
 
 
 @pytest.mark.parametrize(("flag", "message"), [("--unlabelled", "not a folder"), ("--crop-encoder", "dinov2-small")])

@@ -3,11 +3,13 @@ import json
 import shutil
 
 import pytest
+from fsod_deploy.cli import main
 from PIL import Image
 
 from fsod_deploy.data.synthetic.workbench import draw_workbench
 from fsod_deploy.evaluation.metrics import Metrics
 from fsod_deploy.evaluation.study_tables import Result, StudyResults
+from fsod_deploy.training.studies import METHODS
 from tests.support import run_cli
 
 
@@ -72,3 +74,8 @@ def test_a_mistake_does_not_block_the_folder_and_tfa_trains_its_classifier(study
     assert study("--negatives", "tfa-linear", "--train", "box").exit_code == 0
     metrics = json.loads((tmp_path / "study" / "runs" / "tfa-linear-2shots-seed0" / "metrics.json").read_text())
     assert metrics["trained"] == ["classifier", "box"]
+
+
+def test_the_command_offers_every_method():
+    (option,) = (one for one in main.get_command(None, "study").params if one.name == "negatives")
+    assert set(option.help.removeprefix("Any of ").partition(".")[0].split(", ")) == set(METHODS)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fsod_deploy.data.images import Size
+from fsod_deploy.evaluation.found import FoundBoxes
 from fsod_deploy.runtime.preprocessing import Canvas
 from fsod_deploy.training.augmentation import View, fixed_views, random_view, render, target_in, with_fitting_crop
 from fsod_deploy.training.negatives.masks import PseudoLabels, class_mask
@@ -68,7 +69,9 @@ def test_zoomed_views_hold_a_box_and_repeat_for_a_seed(painted):
 
 
 def test_a_crop_shows_objects_at_the_canvas_scale(painted):
-    view = random_view(0, painted, make_recipe({"train": "all", "crop": 160}), DETIC, np.random.default_rng(0))
+    view = random_view(
+        0, painted, FoundBoxes(), make_recipe({"train": "all", "crop": 160}), DETIC, np.random.default_rng(0)
+    )
     left, top, right, bottom = view.window
     assert (right - left, bottom - top) == (100, 100)
 
@@ -95,7 +98,7 @@ def test_pseudo_labels_move_with_the_view(painted):
 @pytest.mark.parametrize(("crop", "width"), [(160, 100), (None, 400)])
 def test_scale_jitter_zooms_in_and_out_by_up_to_its_factor(painted, crop, width):
     recipe, random = make_recipe({"train": "all", "crop": crop, "scale_jitter": 2}), np.random.default_rng(0)
-    windows = np.array([random_view(0, painted, recipe, DETIC, random).window for _ in range(400)])
+    windows = np.array([random_view(0, painted, FoundBoxes(), recipe, DETIC, random).window for _ in range(400)])
     assert np.quantile(windows[:, 2] - windows[:, 0], [0, 0.5, 1]) == pytest.approx(
         [width / 2, width, width * 2], rel=0.1
     )

@@ -1,5 +1,6 @@
 """What a run recorded of its fine-tuning, read back."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,21 @@ from ...runs import FORMAT_VERSION, FOUND, SPLIT
 from .page import Training
 
 
-def read_shots(run: Path) -> Dataset:
+def _read_shots(run: Path) -> Dataset:
     """The training images may be gone by now."""
     return read_subset(find_subsets(run / SPLIT)[0], None, need_images=False)[0]
+
+
+def read_trained(run: Path) -> Dataset:
+    """The shots, and the unlabelled images in which it found boxes to train on. Only good for telling copies."""
+    shots = _read_shots(run)
+    found = _read(run / FOUND, {"images"})["images"] if (run / FOUND).is_file() else []
+    further = [
+        replace(shots.samples[0], path=Path(one["image"]), digest=one["digest"] and bytes.fromhex(one["digest"]))
+        for one in found
+        if one["id"] is None
+    ]
+    return replace(shots, samples=(*shots.samples, *further))
 
 
 def read_history(run: Path) -> Training:
@@ -19,7 +32,7 @@ def read_history(run: Path) -> Training:
     negatives = _read(run / "negatives.json", {"method", "teachers", "images"})
     losses = _read(run / "losses.json", {"trainings"})["trainings"] if (run / "losses.json").is_file() else {}
     found = _read(run / FOUND, {"rounds", "classes", "images"}) if (run / FOUND).is_file() else None
-    return Training(read_shots(run), metrics, negatives, losses, found)
+    return Training(_read_shots(run), metrics, negatives, losses, found)
 
 
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from ...runtime import Detections
 
 _DISTINCT_IOU = 0.4
 _SAME_IOU = 0.6  # detections this close to a candidate give it their scores
-_MOST_PER_IMAGE, _MEAN_PER_IMAGE = 100, 24  # each costs a pass through the crop encoder
+# Each box costs a pass through the crop encoder.
+_MOST_PER_IMAGE, _MEAN_PER_IMAGE, _MOST_PER_CLASS = 100, 24, 50
 # Candidates go down to this share of the score that finds all but the weakest twentieth of the drawn boxes.
 _LOWEST_SHARE = 0.5
 
@@ -46,14 +47,15 @@ class Candidates(Boxes):
         return self.scores.sum(dim=1)
 
 
-def drawn_boxes(dataset: Dataset) -> Boxes:
-    """Each comes twice: as it is, and with x1 and x2 swapped, which stands for its mirror image."""
-    pieces = []
+def drawn_boxes(dataset: Dataset, most: float = _MOST_PER_CLASS) -> Boxes:
+    """At most about `most` of each class. Each comes twice: as it is, and with x1 and x2 swapped, as its mirror."""
+    pieces, shares = [], most / torch.tensor(dataset.box_counts()).clamp(min=1)
+    generator = torch.Generator().manual_seed(0)
     for image, sample in enumerate(dataset.samples):
         boxes, labels = _drawn(sample)
-        pieces.append(
-            (torch.full((2 * len(labels),), image), torch.cat([boxes, boxes[:, [2, 1, 0, 3]]]), labels.repeat(2))
-        )
+        kept = torch.rand(len(labels), generator=generator) < shares[labels]
+        boxes, labels = torch.cat([boxes[kept], boxes[kept][:, [2, 1, 0, 3]]]), labels[kept].repeat(2)
+        pieces.append((torch.full_like(labels, image), boxes, labels))
     return Boxes(*map(torch.cat, zip(*pieces, strict=True)))
 
 

@@ -27,7 +27,7 @@ class Labels:
         return replace(self, last=round_, rounds=self.rounds + 1) if round_ else self
 
     def found(self, held_out: Sequence[int] = ()) -> list[FoundBoxes]:
-        """At any confidence. If `held_out` was a fold of the last round, its labels had no part in naming them."""
+        """At any confidence. If `held_out` was a fold of the last round, the namer did not learn from its labels."""
         if not self.last:
             return [FoundBoxes()] * len(self.dataset)
         return self.last.without_fold.get(tuple(held_out), self.last.found)
@@ -73,6 +73,7 @@ class Labels:
             {
                 "id": sample.id if image < self.labelled else None,
                 "image": str(sample.path.absolute()),
+                "digest": sample.digest and sample.digest.hex(),
                 "width": sample.width,
                 "height": sample.height,
                 "boxes": [

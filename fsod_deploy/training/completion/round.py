@@ -1,5 +1,6 @@
 """One round: from detections in the training images to found boxes, and to how far each class's can be trusted."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,6 +42,16 @@ class Round:
     without_fold: dict[tuple[int, ...], list[FoundBoxes]]
     trust: list[Trust]  # per class
 
+    def among(self, count: int, images: Sequence[int]) -> "Round":
+        """For a dataset of `count` images, of which it has seen those at `images`."""
+
+        def spread(found: Sequence[FoundBoxes]) -> list[FoundBoxes]:
+            known, nothing = dict(zip(images, found, strict=True)), FoundBoxes()
+            return [known.get(image, nothing) for image in range(count)]
+
+        by_fold = {tuple(images[row] for row in fold): spread(found) for fold, found in self.without_fold.items()}
+        return Round(spread(self.found), by_fold, self.trust)
+
 
 def complete(
     dataset: Dataset,
@@ -70,7 +81,8 @@ def complete(
         checks.append((signs[known], classes[known], (candidates.labels == classes)[known]))
     signs, classes, right = map(torch.cat, zip(*checks, strict=True))
     calibration = Calibration(signs, classes, right, count)
-    odds, hidden = calibration.odds(signs, classes), drawn[held_out[drawn.images]]
+    odds, every = calibration.odds(signs, classes), drawn_boxes(dataset, math.inf)
+    hidden = every[held_out[every.images]]
     confident = odds / (1 + odds) >= CONFIDENT
     tallies = [
         torch.bincount(classes[rows], minlength=count) for rows in (right, right & confident, ~right & confident)

@@ -1,6 +1,7 @@
 """From teachers' detections to the unlabelled objects that each training image may hold."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
 
 def outside_teachers(recipe: Recipe, dataset: Dataset, device: str | None) -> dict[str, Callable[[], list[Detections]]]:
     names = recipe.teachers if recipe.has_teachers else ()
-    return {name: _outside_teacher(name, dataset, device) for name in names if name not in _OWN_TEACHERS}
+    return {name: cache(_outside_teacher(name, dataset, device)) for name in names if name not in _OWN_TEACHERS}
 
 
 def _outside_teacher(name: str, dataset: Dataset, device: str | None) -> Callable[[], list[Detections]]:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ...data import Dataset
 from ...evaluation import score
 from ...progress import log
 from ...runs import LookRecord
@@ -13,7 +12,6 @@ from ..completion.candidates import drawn_boxes
 from ..completion.labels import Labels
 from ..context import Context
 from ..cost import gigaflops_of_crops
-from ..crop_features import CropFeatures
 from ..selection import Selection
 from ..trainer import Trainer
 from .classifier import WEIGHT, fit_second_look, look_at, looked_at_twice
@@ -38,21 +36,20 @@ def try_second_look(
         return Tried(selection, None, None, 0)
     # It learns best from the mistakes of a head that has not seen the image.
     held_out = dict(zip((image for fold in selection.folds for image in fold), selection.detections, strict=False))
-    rest = [image for image in range(len(shots)) if image not in held_out]
+    rest = [image for image in trainer.surveyed if image not in held_out]
     found = held_out | dict(
         zip(rest, trainer.detect(selection.state, [shots.samples[image] for image in rest]), strict=True)
     )
 
     def measure() -> Tried:
-        def crops_of(dataset: Dataset) -> CropFeatures:
-            return CropFeatures(lambda: context.encoder, dataset.samples, trainer.network.canvas, context.checkpoints)
-
-        crops = crops_of(shots)
-        looks, drawn = look_at([found[image] for image in sorted(found)], count, crops), crops(drawn_boxes(shots))
+        crops = context.crops(shots, trainer.network.canvas)
+        nothing = selection.detections[0][:0]
+        looks = look_at([found.get(image, nothing) for image in range(len(shots))], count, crops)
+        drawn = crops(drawn_boxes(shots))
         classifier = fit_second_look(shots, labels.found()[: len(shots)], looks, drawn)
         detections = []
         if validation:
-            theirs = look_at(selection.detections, count, crops_of(validation))
+            theirs = look_at(selection.detections, count, context.crops(validation, trainer.network.canvas))
             detections = [
                 looked_at_twice(one, theirs, image, classifier) for image, one in enumerate(selection.detections)
             ]
