@@ -44,6 +44,11 @@ def remembered_graphs():
         yield
 
 
+def pytest_collection_modifyitems(items):
+    """The quick folders come last, so that the workers end together."""
+    items.sort(key=lambda item: item.path.parent.name in ("data", "evaluation", "runtime"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

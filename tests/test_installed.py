@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.serving.support import needs_triton
 from tests.support import ROOT, unavailable
 
 
@@ -30,14 +31,18 @@ def source(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_the_demo_runs_outside_the_checkout(kind, source, tiny_owl, tmp_path):
-    pip, site, package = (sys.executable, "-m", "pip"), tmp_path / "site", f"git+{source.as_uri()}"
-    if kind == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
-        (package,) = tmp_path.glob("*.whl")
-    run(*pip, "install", "--no-deps", "--target", site, package)
+def installed(package, site):
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, package)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "fsod_deploy"}
+    files = [*(site / "bin").iterdir(), *(site / "fsod_deploy").rglob("*.*")]
+    return {path.relative_to(site): path.read_bytes() for path in files if path.suffix != ".pyc"}
+
+
+def test_a_wheel_and_a_git_url_install_the_same_and_its_demo_is_served(source, tiny_owl, tiny_dino, tmp_path):
+    site = tmp_path / "site"
+    from_git = installed(f"git+{source.as_uri()}", tmp_path / "other")
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+    assert installed(*tmp_path.glob("*.whl"), site) == from_git
     for folder, place in (("fsod_deploy", ""), *((name, name) for name in ("cli", "configs", "model_repository"))):
         for name in run("git", "-C", source / folder, "ls-files").splitlines():
             assert (site / "fsod_deploy" / place / name).is_file()
@@ -46,5 +51,8 @@ def test_the_demo_runs_outside_the_checkout(kind, source, tiny_owl, tmp_path):
     assert run(sys.executable, "-c", "import fsod_deploy.cli as cli; print(cli.__file__)", **options).startswith(
         str(site)
     )
-    assert "Done." in run(site / "bin" / "fsod-deploy", "demo", "--weights", tiny_owl, **options)
+    printed = run(site / "bin" / "fsod-deploy", "demo", "--weights", tiny_owl, "--crop-encoder", tiny_dino, **options)
+    assert "Done." in printed
     assert (tmp_path / "fsod-demo" / "workbench" / "report.html").is_file()
+    needs_triton()
+    assert "triton/onnxruntime" in printed

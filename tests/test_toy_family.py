@@ -30,7 +30,7 @@ def test_it_trains_exports_and_is_served(grid_family, tmp_path):
         "annotations": [{"id": n, "image_id": n, "category_id": 1 + n % 2, "bbox": box} for n, box in enumerate(boxes)],
     }
     (tmp_path / "labels.json").write_text(json.dumps(labels))
-    (tmp_path / "recipe.yaml").write_text("cells: 4\n")
+    (tmp_path / "recipe.yaml").write_text("cells: 4\nnegatives: pseudo\n")
     flags = "--model", "grid", "--config", tmp_path / "recipe.yaml", "--out", tmp_path / "squares"
     assert run_cli("finetune", tmp_path / "labels.json", *flags).exit_code == 0
     assert run_cli("export", tmp_path / "squares", "--out", tmp_path / "repo").exit_code == 0

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from PIL import Image
 
 import fsod_deploy
 from fsod_deploy.serving.server import triton
-from tests.serving.support import free_server, needs_triton
+from tests.serving.support import free_server
 from tests.support import run_cli
 
 
@@ -21,10 +22,10 @@ def output(*arguments):
 
 
 @pytest.fixture(scope="module")
-def targets(workbench, tiny_owl, tmp_path_factory):
+def targets(workbench, tiny_owl, remembered_graphs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("main job")
     run, repository = folder / "parts", folder / "repo"
-    flags = "--model", "owlvit-b32", "--weights", tiny_owl, "--shots", 5, "--steps", 10
+    flags = "--model", "owlvit-b32", "--weights", tiny_owl, "--shots", 5, "--steps", 10, "--negatives", "pseudo"
     assert "AP after" in run_cli("finetune", workbench, *flags, "--out", run).stdout
     assert "Parity holds" in run_cli("export", run, "--out", repository).stdout
     with free_server(repository) as server:
@@ -95,15 +96,15 @@ def test_a_target_that_is_none_is_named_before_the_data_is_read(tmp_path, comman
     assert "absent does not exist. TARGET is" in result.stderr
 
 
-@pytest.mark.parametrize("served", [True, False])
-def test_the_demo_runs_with_or_without_triton(tiny_owl, tiny_dino, remembered_graphs, tmp_path, monkeypatch, served):
+def test_the_demo_runs_without_triton(tiny_owl, tiny_dino, remembered_graphs, tmp_path, monkeypatch):
     def unavailable():
         raise triton.TritonUnavailable("None is installed.")
 
-    needs_triton() if served else monkeypatch.setattr(triton, "find_triton", unavailable)
+    monkeypatch.setattr(triton, "find_triton", unavailable)
+    monkeypatch.setattr(fsod_deploy, "finetune", partial(fsod_deploy.finetune, steps=6))
     result = run_cli("demo", "--out", tmp_path / "demo", "--weights", tiny_owl, "--crop-encoder", tiny_dino)
     assert result.exit_code == 0, result.stderr
-    assert ("triton/onnxruntime" in result.stdout, "run in process" in result.stdout) == (served, not served)
+    assert "run in process" in result.stdout
     assert (tmp_path / "demo" / "drawn" / "test-00.jpg").is_file()
     assert "not an empty folder" in run_cli("demo", "--out", tmp_path / "demo").stderr
 

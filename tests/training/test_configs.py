@@ -20,8 +20,8 @@ def test_no_recipe_is_left_out():
     assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"accurate", "digeo", "lvis", "lvis-base", "nuimages"}
 
 
-def test_accurate_with_tiles(train, tmp_path):
-    run = train(config=CONFIGS / "accurate.yaml", tiles="2x2", train="classifier,box")
+def test_accurate_with_tiles(train, tiny_dino, tmp_path):
+    run = train(config=CONFIGS / "accurate.yaml", crop_encoder=tiny_dino, tiles="2x2", train="classifier,box")
     assert stored(run, "run")["network"]["tile_columns"] == 2
     assert fsod_deploy.export(run, tmp_path, device="cpu").is_dir()
 

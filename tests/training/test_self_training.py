@@ -97,7 +97,8 @@ def test_labels_that_look_complete_are_noticed(fit, tmp_path):
     assert "--complete-image '*'" in run.metrics["expected_advice"]
 
 
-def test_unlabelled_images_are_learned_from_but_not_unreadable_ones_or_copies(fit, squares, tmp_path):
+def test_unlabelled_images_are_learned_from_but_not_unreadable_ones_or_copies(fit, squares, tmp_path, caplog):
+    caplog.set_level("INFO", "fsod_deploy")
     _, test, folder = squares
     more = draw(tmp_path / "more", 9, 3)
     (tmp_path / "more" / "broken.jpg").write_bytes(b"no image")
