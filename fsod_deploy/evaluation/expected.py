@@ -17,9 +17,11 @@ _Z = NormalDist().inv_cdf(0.95)  # each end of a range is wrong one time in twen
 # Boxes of one image are found or missed together, so they are taken to be correlated by this much.
 _CORRELATION = 0.25
 # Where label completion stands in for missing labels:
-_OVERLOOKED = 0.35  # of the detections that it does not vouch for, up to this share are right all the same
-_MOST_FROM_FOUND = 10  # any number of found boxes is worth fewer drawn ones than this
-_FROM_OTHERS = 3  # the other classes are worth this many
+# Of the detections that it does not vouch for, a share between these two is right all the same. Where it vouches for
+# more than that, the rest may be right as often.
+_OVERLOOKED = 0.1, 0.35
+_MOST_FROM_FOUND = 7  # any number of found boxes is worth fewer drawn ones than this
+_FROM_OTHERS = 5  # the other classes are worth this many
 # Labels look complete with this many hits, and at most this many open detections for each.
 _LEAST_HITS, _OPEN_IF_COMPLETE = 10, 0.1
 _UNKNOWN = {"precision": [0.0, 1.0], "recall": [0.0, 1.0]}
@@ -112,7 +114,10 @@ def _is_open(match: Match) -> bool:
 def _right(answers: Sequence[Match], estimated: bool) -> tuple[float, float]:
     """At least and at most, how many of the open ones are right."""
     count, likely = sum(map(_is_open, answers)), sum(match.chance for match in answers)
-    return (likely, likely + _OVERLOOKED * (count - likely)) if estimated else (0, count)
+    if not estimated or not count:
+        return 0, count
+    least, most = _OVERLOOKED
+    return likely + least * (count - likely), likely + max(most, likely / count) * (count - likely)
 
 
 def _precision(answers: Sequence[Match], estimated: bool) -> _Share:
@@ -129,10 +134,9 @@ def _precision(answers: Sequence[Match], estimated: bool) -> _Share:
 def _recall(answers: Sequence[Match], outcomes: Outcomes, estimated: bool) -> _Share:
     if not (boxes := outcomes.ground_truth):
         return _Share(0, 1, 0)
-    hits, (least, most) = sum(match.true_positive for match in answers), _right(answers, True)
-    most, objects = most if estimated else least, len(boxes) + outcomes.unlabelled
+    hits, (least, most) = sum(match.true_positive for match in answers), _right(answers, True) if estimated else (0, 0)
     trials = _independent([box.image for box in boxes]) + _worth(outcomes.unlabelled)
-    return _Share((hits + least) / objects, (hits + most) / (objects + most - least), trials)
+    return _Share(*((hits + right) / (len(boxes) + max(outcomes.unlabelled, right)) for right in (least, most)), trials)
 
 
 def _independent(images: Sequence[int]) -> float:

@@ -18,6 +18,7 @@ class Survey:
     # Held-out AP on the frozen trunk, if it was measured.
     zero_shot_ap: float | None = None
     trained_ap: float | None = None
+    detected_sizes: Sequence[float] = ()  # of that head's answers. Few drawn boxes are larger than the usual object.
 
     @property
     def median_size(self) -> float:

@@ -23,6 +23,7 @@ _ZOOM = (1.4, 2.2)
 _CROPS_ON_BOXES = 0.85
 _CROP_ROOM = 2.2
 _SMALLEST_CROP, _SMALLEST_CROPS_PER_STEP = 128, 6
+_WIDE_CROPS, _WIDER = 0.3, 3
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,26 @@ def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas)
     wanted = 32 * math.ceil(_CROP_ROOM * np.quantile(np.concatenate(sides), 0.9) / 32)
     crop = max(min(wanted, max(canvas.padded)), _SMALLEST_CROP)
     batch = max(2, round(_SMALLEST_CROPS_PER_STEP * (_SMALLEST_CROP / crop) ** 2))
-    return recipe.model_copy(
-        update={"crop": crop} | ({} if "batch_size" in recipe.model_fields_set else {"batch_size": batch})
-    )
+    fitting = {"batch_size": batch, "wide_crops": _WIDE_CROPS * (2 * crop <= max(canvas.padded))}
+    unset = {key: value for key, value in fitting.items() if key not in recipe.model_fields_set}
+    return recipe.model_copy(update={"crop": crop} | unset)
+
+
+def widened(recipe: Recipe, canvas: Canvas) -> Recipe:
+    """For a step on one wide crop.
+
+    GroupNorm takes its statistics from all of a view. Trained only on crops that an object fills, CenterNet draws
+    boxes an eighth too small in whole images.
+    """
+    return recipe.model_copy(update={"crop": recipe.crop and min(_WIDER * recipe.crop, max(canvas.padded))})
 
 
 def _scale(sample: Sample, canvas: Canvas) -> float:
     return canvas.scaled(Size(sample.height, sample.width)).width / sample.width
 
 
-def crop_canvas(recipe: Recipe, canvas: Canvas) -> Canvas:
-    return replace(canvas, height=recipe.crop, width=recipe.crop) if recipe.crop else canvas
+def crop_canvas(crop: int | None, canvas: Canvas) -> Canvas:
+    return replace(canvas, height=crop, width=crop) if crop else canvas
 
 
 def render(view: View, sample: Sample, canvas: Canvas) -> Preprocessed:

@@ -119,7 +119,8 @@ def _with_second_look(
     trainer = outcome.trainer
     cost = gigaflops(trainer.network, context.shots.samples[0])
     if trainer.recipe.second_look:
-        selection, kept, gain, more = try_second_look(context, trainer, labels, selection, cost)
+        usual = max(cost, outcome.metrics.get("default_gigaflops", 0))
+        selection, kept, gain, more = try_second_look(context, trainer, labels, selection, usual)
         trial = {"kept": bool(kept), "gain": gain and round(gain, 2), "gigaflops": more}
         outcome = replace(outcome, second_look=kept, metrics=outcome.metrics | {"second_look": trial})
         cost += more * bool(kept)

@@ -180,10 +180,9 @@ def _loader(
     def load(drawn: tuple[int, list[int]]) -> list[_MicroBatch]:
         step, rows = drawn
         batch = compute.draw([views[row] for row in rows], masks, np.random.default_rng([recipe.seed, step]))
-        parts = [
-            (part, part[comm.rank :: comm.world_size]) for part in (batch[first::passes] for first in range(passes))
-        ]
-        return [_MicroBatch(compute.load(own or part[:1]), len(part) / size, not own) for part, own in parts]
+        whole = [batch[first::passes] for first in range(min(passes, len(batch)))]
+        parts = [(part, part[comm.rank :: comm.world_size]) for part in whole]
+        return [_MicroBatch(compute.load(own or part[:1]), len(part) / len(batch), not own) for part, own in parts]
 
     return prefetch(load, enumerate(islice(order, steps.start, steps.stop), steps.start))
 

@@ -18,7 +18,7 @@ from ..evaluation import FoundBoxes
 from ..models import Features, Loss, Network, Target
 from ..runs import FeatureCache, trunk_inputs
 from ..runtime import Preprocessed
-from .augmentation import View, crop_canvas, fixed_views, random_view, render, target_in
+from .augmentation import View, crop_canvas, fixed_views, random_view, render, target_in, widened
 from .negatives.masks import ClassMask, FederatedDraw, image_counts
 from .recipe import Recipe
 
@@ -32,7 +32,9 @@ class Input(NamedTuple):
     view: View
     mask: ClassMask
     seed: int  # for the head's sampling
-    image: Preprocessed | None = None  # only where the trunk runs at every step
+    # Only where the trunk runs at every step:
+    crop: int | None = None
+    image: Preprocessed | None = None
 
 
 class LossComputer(ABC):
@@ -135,16 +137,21 @@ class LiveLossComputer(LossComputer):
         return [View(image)]
 
     def draw(self, views: Sequence[View], masks: Sequence[ClassMask], random: np.random.Generator) -> list[Input]:
-        samples, canvas = self.dataset.samples, self.network.canvas
+        samples, canvas, recipe = self.dataset.samples, self.network.canvas, self.recipe
+        if recipe.crop and recipe.wide_crops and random.random() < recipe.wide_crops:
+            views, recipe = views[:1], widened(recipe, canvas)
         views = [
-            random_view(view.image, samples[view.image], masks[view.image].found, self.recipe, canvas, random)
+            random_view(view.image, samples[view.image], masks[view.image].found, recipe, canvas, random)
             for view in views
         ]
-        return super().draw(views, masks, random)
+        return [one._replace(crop=recipe.crop) for one in super().draw(views, masks, random)]
 
     def load(self, inputs: Sequence[Input]) -> list[Input]:
-        canvas = crop_canvas(self.recipe, self.network.canvas)
-        return [one._replace(image=render(one.view, self.dataset.samples[one.view.image], canvas)) for one in inputs]
+        samples, canvas = self.dataset.samples, self.network.canvas
+        return [
+            one._replace(image=render(one.view, samples[one.view.image], crop_canvas(one.crop, canvas)))
+            for one in inputs
+        ]
 
     def __call__(self, inputs: Sequence[Input]) -> dict[str, Loss]:
         network, images = self.network, [one.image for one in inputs if one.image]

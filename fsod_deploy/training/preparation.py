@@ -11,11 +11,9 @@ from .context import Context
 from .cost import gigaflops
 from .negatives.asking import starting_labels
 from .recipe import make_recipe
-from .search import LOW_RECALL, fallback_plan, measured_survey, scout_settings, survey_of
+from .search import LOW_RECALL, blindness, fallback_plan, measured_survey, scout_settings, survey_of
 from .self_training import complete_by_folds
 from .trainer import Trainer
-
-_FEW = 12  # images, where each costs several passes
 
 
 @dataclass(frozen=True)
@@ -60,12 +58,13 @@ def searched(context: Context) -> Ready:
         plan = Plan(plan.settings | {"negatives": "completed"}, plan.reason)
     else:
         figures["proposal_recall"] = round(recall := trainer.proposal_recall(), 4)
-        plan = recipe.family.plan(survey_of(trainer))
-        if recall < LOW_RECALL and plan.settings:  # the objects may only be too small
-            recall = context.trainer(plan.settings | scout_settings(given)).proposal_recall(_FEW)
-        if not (fallback := fallback_plan(recipe, recall)):
-            plan = recipe.family.plan(measured_survey(trainer, _ready(context, trainer).labels))
-        plan = fallback or plan
+        survey = measured_survey(trainer, _ready(context, trainer).labels)
+        plan, blind = recipe.family.plan(survey), blindness(survey, recall)
+        if blind and plan.settings and "train" not in plan.settings:  # the objects may only be too small
+            trainer = context.trainer(plan.settings | scout_settings(given) | {"max_unlabelled": 0})
+            recall = trainer.proposal_recall()
+            blind = blindness(measured_survey(trainer, _ready(context, trainer).labels), recall)
+        plan = fallback_plan(recipe, blind) if blind else plan
     chosen = {key: value for key, value in plan.settings.items() if key not in given or key == "model"}
     settings = {**given, **chosen}
     if "model" in chosen:

@@ -99,6 +99,7 @@ class Recipe(BaseModel):
     hflip: bool = True
     zoom_views: int = Field(0, ge=0, le=64)
     crop: int | None = Field(None, ge=64, le=MAX_SIDE, multiple_of=32)
+    wide_crops: Fraction = 0
     rot90: bool = False
     scale_jitter: float = Field(1, ge=1, le=10)
     shift: float = Field(0, ge=0, le=0.5)

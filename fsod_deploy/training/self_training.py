@@ -12,7 +12,8 @@ from ..evaluation import score
 from ..progress import log
 from ..runtime import Detections
 from .completion.labels import Labels
-from .completion.round import complete
+from .completion.mirroring import with_mirror
+from .completion.round import CONFIDENT, complete
 from .crop_features import CropFeatures
 from .selection import AS_TRAINED, ZERO_SHOT, Selection, choose, deal_folds, held_out_labels, subset, train_and_select
 from .state import load_state, state_of
@@ -79,7 +80,8 @@ def completed(
     if round_ is None:
         log.info("Too few of the held-out boxes are found again to trust any others, so no labels are added.")
         return labels
-    labels = labels.after(round_.among(len(labels.dataset), images))
+    needed = CONFIDENT if trainer.recipe.trains_trunk else round_.cautious_confidence
+    labels = labels.after(round_.among(len(labels.dataset), images), needed)
     counts = [len(mask.found) for mask in labels.masks()]
     doubted = [
         name for name, one in zip(labels.dataset.names, round_.trust, strict=True) if one.hidden and not one.trusted
@@ -87,6 +89,14 @@ def completed(
     rest = f" Pseudo-negatives stand in for {listed(doubted)}." * bool(doubted)
     log.info("Found %d unlabelled objects to train on, in %d images.%s", sum(counts), sum(map(bool, counts)), rest)
     return labels
+
+
+def _seen_both_ways(trainer: Trainer, found: Mapping[int, Detections]) -> Mapping[int, Detections]:
+    if not trainer.recipe.hflip:
+        return found
+    samples = [trainer.pool.samples[image] for image in found]
+    both = zip(found, trainer.detect_live(samples, hflip=True), samples, strict=True)
+    return {image: with_mirror(found[image], mirrored, sample.width) for image, mirrored, sample in both}
 
 
 def train_in_stages(
@@ -117,7 +127,8 @@ def train_in_stages(
         states, histories[title] = trainer.fit(labels, folds[0], steps=steps, stops={steps}, title=title)
         load_state(network, states[steps])
         found = dict(zip(images, trainer.detect({}, subset(labels.dataset, images).samples), strict=True))
-        labels = labels if nothing_missing else completed(trainer, labels, found, folds, crops)
+        if not nothing_missing:
+            labels = completed(trainer, labels, _seen_both_ways(trainer, found), folds, crops)
     steps = recipe.steps - steps * (stages - 1)
     states, histories["Training"] = trainer.fit(labels, (), steps=steps, stops={steps}, title="Training, last stage")
     detections[AS_TRAINED] = (

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
+from PIL import ImageOps
 
-from ..data import Dataset, Sample
+from ..data import Dataset, Sample, read_image
 from ..evaluation import diagnose, score
 from ..models import Network, tensors_key, trunk_key
 from ..prefetching import prefetch
@@ -111,22 +112,27 @@ class Trainer:
         with applied(self.network, state):
             if not self.recipe.trains_trunk:
                 return self.detect_frozen(samples)
-            detector = TorchDetector(self.network, self.decoding, self.recipe.candidates)
-            identity = trunk_key(self.network), tensors_key(self.network.head.state_dict().values()), self.decoding
-            one = partial(self._remembered, detector, identity)
-            return self.comm.map(lambda own: list(map(one, track(own, "Detecting"))), samples)
+            return self.detect_live(samples)
+
+    def detect_live(self, samples: Sequence[Sample], *, hflip: bool = False) -> list[Detections]:
+        """Through the trunk as it is now."""
+        detector = TorchDetector(self.network, self.decoding, self.recipe.candidates)
+        detector.precision = "bf16" if self.recipe.bf16 and detector.device == "cpu" else "fp32"
+        identity = trunk_key(self.network), tensors_key(self.network.head.state_dict().values()), self.decoding
+        one, title = partial(self._remembered, detector, identity, hflip), "Detecting" + " in mirror images" * hflip
+        return self.comm.map(lambda own: list(map(one, track(own, title))), samples)
 
     def detect_frozen(self, samples: Sequence[Sample], title: str | None = None) -> list[Detections]:
         return self.comm.map(
             lambda own: [self._frozen.predict(one.path, 0) for one in (track(own, title) if title else own)], samples
         )
 
-    def _remembered(self, detector: TorchDetector, identity: object, sample: Sample) -> Detections:
+    def _remembered(self, detector: TorchDetector, identity: object, hflip: bool, sample: Sample) -> Detections:
         def work() -> list[torch.Tensor]:
-            found = detector.predict(sample.path, 0)
+            found = detector.predict(ImageOps.mirror(read_image(sample.path)[0]) if hflip else sample.path, 0)
             return list(map(torch.from_numpy, (found.boxes, found.scores, found.classes)))
 
-        key = identity, detector.candidates, sample.path, sample.path.stat().st_mtime_ns
+        key = identity, detector.candidates, detector.precision, hflip, sample.path, sample.path.stat().st_mtime_ns
         boxes, scores, classes = (tensor.numpy() for tensor in self.checkpoints.remembered(key, work))
         return Detections(boxes, scores, classes, tuple(detector.classes[index] for index in classes))
 

@@ -9,6 +9,7 @@ import torch
 from fsod_deploy.evaluation.found import FoundBoxes
 from fsod_deploy.training.completion.confidence import confidences
 from fsod_deploy.training.completion.labels import Labels
+from fsod_deploy.training.completion.mirroring import with_mirror
 from fsod_deploy.training.completion.round import Round, Trust, complete
 from fsod_deploy.training.negatives.assignment import class_masks
 from tests.data.support import dataset, detections, sample
@@ -121,3 +122,21 @@ def test_the_same_odds_count_for_less_where_a_class_seldom_turns_up(images_with_
     images, classes = torch.arange(images_with_one), torch.zeros(images_with_one, dtype=torch.int64)
     odds, open_ = torch.full((images_with_one,), 4.0), torch.ones(40, 1, dtype=torch.bool)
     assert low < confidences(odds, images, classes, open_, usual=torch.ones(1))[0] < high
+
+
+@pytest.mark.parametrize(("found", "needed"), [(9, 0.5), (4, 0.6), (1, 0.75)])
+def test_a_head_that_misses_most_objects_needs_surer_boxes(found, needed):
+    data, boxes = shots(), FoundBoxes(np.array(PLACES, float), np.array([1, 1, 1]), np.array([0.55, 0.7, 0.8]))
+    result = Round([boxes] * IMAGES, {}, [Trust(10, 9, found, 0)] * 3)
+    labels = Labels(data, IMAGES, class_masks(data, "pseudo")).after(result, result.cautious_confidence)
+    assert labels.masks()[0].found.confidences.tolist() == [one for one in (0.55, 0.7, 0.8) if one >= needed]
+
+
+def test_a_box_is_averaged_with_its_twin_of_the_same_class_in_the_mirror_image():
+    found = detections(("a", 0.8, [60, 0, 80, 20]), ("b", 0.6, [10, 0, 30, 20]), names=NAMES)
+    mirrored = detections(("c", 0.9, [20, 0, 40, 20]), ("b", 0.4, [68, 2, 88, 22]), names=NAMES)
+    assert list(with_mirror(found, mirrored, 100)) == [
+        ("b", pytest.approx(0.5), (11, 1, 31, 21)),
+        ("a", pytest.approx(0.4), (60, 0, 80, 20)),
+    ]
+    assert with_mirror(found, mirrored[:0], 100).scores.tolist() == pytest.approx([0.4, 0.3])

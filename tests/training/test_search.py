@@ -35,18 +35,41 @@ def test_a_plan_follows_the_objects_size_and_what_the_head_had_to_learn(model, a
     assert make_recipe(settings | {"model": model})
 
 
+@pytest.mark.parametrize(
+    ("recall", "ap", "reason"), [(0.4, 5, None), (0.4, None, None), (0.39, 20, "cover 39%"), (0.9, 2, "reaches 2.0 AP")]
+)
+def test_proposals_that_cover_boxes_by_chance_are_no_sight(recall, ap, reason):
+    found = search.blindness(Survey("owlvit-b32", 1, [0.05], (768, 768), ap and 0, ap), recall)
+    assert reason in found if reason else found is None
+
+
+def test_small_detections_ask_for_tiles_where_the_drawn_boxes_are_large():
+    survey = Survey("owlvit-b32", 1, [0.3] * 9, (768, 768), 50, 60, [0.3, 0.3, 0.05])
+    assert family_of("owlvit-b32").plan(survey).settings["tiles"] == "2x2"
+
+
 def test_a_blind_model_gives_way_to_the_fallback_unless_its_weights_were_asked_for():
     recipe = make_recipe({"model": "owlvit-b32", "fallback": "detic-r18"})
-    assert search.fallback_plan(recipe, 0.4) is None
-    assert search.fallback_plan(recipe, 0.1).settings.items() >= {"model": "detic-r18", "weights": "imagenet"}.items()
-    own = search.fallback_plan(recipe.model_copy(update={"weights": "folder"}), 0.1).settings
+    assert search.fallback_plan(recipe, "").settings.items() >= {"model": "detic-r18", "weights": "imagenet"}.items()
+    own = search.fallback_plan(recipe.model_copy(update={"weights": "folder"}), "").settings
     assert (own["train"], own.get("model")) == ("all", None)
 
 
-def test_it_says_what_it_chose_and_what_that_costs_and_keeps_what_was_given(
-    workbench, tiny_owl, tiny_dino, tmp_path, monkeypatch
-):
+@pytest.fixture
+def sighted(monkeypatch):
+    """The tiny model has random weights."""
     monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+    monkeypatch.setattr(search, "_LOW_AP", 0)
+
+
+def test_a_model_that_is_blind_in_tiles_too_is_trained_whole(train):
+    run = train(search=True, shots=2, steps=2, negatives="pseudo")
+    assert run.metrics["chosen"] == {"train": "all"}
+
+
+def test_it_says_what_it_chose_and_what_that_costs_and_keeps_what_was_given(
+    workbench, tiny_owl, tiny_dino, tmp_path, sighted
+):
     flags = "--weights", tiny_owl, "--crop-encoder", tiny_dino, "--shots", 2, "--steps", 2, "--out", tmp_path / "run"
     result = run_cli("finetune", workbench, "--config", "accurate", *flags)
     assert "Chose tiles: 2x2" in result.stdout
@@ -58,15 +81,13 @@ def test_it_says_what_it_chose_and_what_that_costs_and_keeps_what_was_given(
     assert metrics["gigaflops"] - looked == pytest.approx(5 * metrics["default_gigaflops"], rel=0.02)
 
 
-def test_a_default_run_tells_when_it_would_gain(train, monkeypatch):
-    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+def test_a_default_run_tells_when_it_would_gain(train, sighted):
     assert "--config accurate" in train().metrics["advice"]
     assert "advice" not in train(tiles="2x2").metrics
 
 
-def test_it_goes_on_from_a_run_of_another_model_and_asks_a_teacher_once(train, tiny_owl, tmp_path, monkeypatch):
+def test_it_goes_on_from_a_run_of_another_model_and_asks_a_teacher_once(train, tiny_owl, tmp_path, sighted):
     earlier = train(**small_detic(tmp_path) | {"steps": 0})
     assert gather_settings(Path("accurate"), {"weights": earlier.path})["model"] == earlier.model
-    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
     run = train(search=True, teachers=f"hf:{tiny_owl}", tiles="1x1", steps=2, shots=2)
     assert list(stored(run, "negatives")["teachers"]) == [f"hf:{tiny_owl}"]

@@ -1,7 +1,10 @@
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -10,9 +13,11 @@ from fsod_deploy.data.images import Size
 from fsod_deploy.evaluation.found import FoundBoxes
 from fsod_deploy.runtime.preprocessing import Canvas
 from fsod_deploy.training.augmentation import View, fixed_views, random_view, render, target_in, with_fitting_crop
+from fsod_deploy.training.losses import LiveLossComputer
+from fsod_deploy.training.negatives.assignment import class_masks
 from fsod_deploy.training.negatives.masks import PseudoLabels, class_mask
 from fsod_deploy.training.recipe import make_recipe
-from tests.data.support import sample
+from tests.data.support import dataset, sample
 
 BOX = [60, 100, 140, 150]
 DETIC = Canvas(640, 640, "inside", "bilinear", 32)
@@ -102,3 +107,18 @@ def test_scale_jitter_zooms_in_and_out_by_up_to_its_factor(painted, crop, width)
     assert np.quantile(windows[:, 2] - windows[:, 0], [0, 0.5, 1]) == pytest.approx(
         [width / 2, width, width * 2], rel=0.1
     )
+
+
+def test_some_steps_of_small_crops_take_one_wide_crop_at_the_same_scale(painted):
+    recipe = with_fitting_crop(make_recipe({"train": "all"}), [sample(0, [0], [[0, 0, 9, 9]])], DETIC)
+    network = SimpleNamespace(canvas=DETIC, parameters=lambda: iter([torch.zeros(0)]))
+    data = dataset([painted], "abc")
+    compute, masks = LiveLossComputer(network, data, recipe), class_masks(data, "naive")
+    steps = [compute.load(compute.draw([View(0)] * 6, masks, np.random.default_rng(seed))) for seed in range(40)]
+    kinds = Counter(
+        (len(step), len(one.image.pixels), one.view.window[2] - one.view.window[0])
+        for step in steps
+        for one in step[:1]
+    )
+    assert kinds.keys() == {(6, 128, 80), (1, 384, 240)}
+    assert 6 <= kinds[1, 384, 240] <= 18

@@ -51,7 +51,7 @@ def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> di
         defaults |= {"folds": 0, "steps": 600, "sampled_boxes": 128, "training_proposals": 256}
     if trains_trunk and weights == "imagenet":
         defaults |= {"steps": 1000, "learning_rate": 3e-4, "warmup_steps": 50, "rot90": True, "scale_jitter": 1.2}
-        defaults |= {"sampled_boxes": 16, "training_proposals": 64, "completion_rounds": 2}
+        defaults |= {"sampled_boxes": 16, "training_proposals": 64}
     return defaults
 
 

@@ -22,9 +22,10 @@ class Labels:
     pseudo: Sequence[ClassMask]
     last: Round | None = None
     rounds: int = 0
+    needed: float = CONFIDENT  # the confidence from which a found box is trained on
 
-    def after(self, round_: Round | None) -> "Labels":
-        return replace(self, last=round_, rounds=self.rounds + 1) if round_ else self
+    def after(self, round_: Round, needed: float = CONFIDENT) -> "Labels":
+        return replace(self, last=round_, rounds=self.rounds + 1, needed=needed)
 
     def found(self, held_out: Sequence[int] = ()) -> list[FoundBoxes]:
         """At any confidence. If `held_out` was a fold of the last round, the namer did not learn from its labels."""
@@ -38,7 +39,7 @@ class Labels:
         trusted = np.array([one.trusted for one in self.last.trust])
         masks = []
         for mask, found in zip(self.pseudo, self.found(held_out), strict=True):
-            used = (found.confidences >= CONFIDENT) & trusted[found.classes]
+            used = (found.confidences >= self.needed) & trusted[found.classes]
             spared = found[~used & (found.confidences >= _DOUBTFUL)]
             boxes, classes = np.concatenate([mask.boxes, spared.boxes]), np.concatenate([mask.classes, spared.classes])
             masks.append(replace(mask, boxes=boxes, classes=classes, found=found[used] if used.any() else mask.found))

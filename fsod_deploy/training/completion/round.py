@@ -15,8 +15,7 @@ from .candidates import Boxes, candidates_in, drawn_boxes
 from .confidence import Calibration, confidences, evidence
 from .namer import Described, Namer
 
-# From this confidence a found box is trained on.
-CONFIDENT = 0.5
+CONFIDENT, _SURE = 0.5, 0.75
 _LEAST_KEPT = 0.02
 # With fewer drawn boxes found again, nothing can be said of the others.
 _LEAST_EVIDENCE = 5
@@ -41,6 +40,12 @@ class Round:
     # The same without each fold's labels, for a training that is scored on that fold.
     without_fold: dict[tuple[int, ...], list[FoundBoxes]]
     trust: list[Trust]  # per class
+
+    @property
+    def cautious_confidence(self) -> float:
+        """Where most objects are missed, the rest are easy, and teach a frozen trunk's head only their errors."""
+        missed = 1 - sum(one.found for one in self.trust) / sum(one.hidden for one in self.trust)
+        return min(max(missed, CONFIDENT), _SURE)
 
     def among(self, count: int, images: Sequence[int]) -> "Round":
         """For a dataset of `count` images, of which it has seen those at `images`."""

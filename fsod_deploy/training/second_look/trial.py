@@ -16,7 +16,7 @@ from ..selection import Selection
 from ..trainer import Trainer
 from .classifier import WEIGHT, fit_second_look, look_at, looked_at_twice
 
-# The AP that it must gain: for the noise, and for each time that it adds the network's own arithmetic again.
+# The AP that it must gain: for the noise, and for each time that it adds the usual arithmetic again.
 _LEAST_GAIN, _GAIN_PER_COST = 0.3, 1.5
 
 
@@ -28,7 +28,7 @@ class Tried(NamedTuple):
 
 
 def try_second_look(
-    context: Context, trainer: Trainer, labels: Labels, selection: Selection, own_gigaflops: float
+    context: Context, trainer: Trainer, labels: Labels, selection: Selection, usual_gigaflops: float
 ) -> Tried:
     shots, count, validation = trainer.shots, trainer.recipe.second_look, context.job.validation
     if selection.source == "training":
@@ -62,7 +62,7 @@ def try_second_look(
         if whole := labels.as_complete(selection.held_out, selection.folds):
             # Drawn boxes alone miss the false alarms that it removes, and found ones favour it, as DINOv2 named them.
             gain = (gain + score(whole, detections).ap - score(whole, selection.detections).ap) / 2
-        if gain < _LEAST_GAIN + _GAIN_PER_COST * cost / own_gigaflops:
+        if gain < _LEAST_GAIN + _GAIN_PER_COST * cost / usual_gigaflops:
             return Tried(selection, None, gain, cost)
         record = LookRecord(boxes=count, weight=WEIGHT, encoder=context.encoder_folder, encoder_key=context.encoder.key)
         better = replace(selection, detections=detections, metrics=selection.metrics | {selection.chosen: metrics})
