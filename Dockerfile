@@ -6,6 +6,10 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_TAG}
 # The bindings must be those of the image's own TensorRT: change this with the tag. The build checks it.
 ARG TENSORRT_BINDINGS=tensorrt-cu13-bindings==10.16.1.11
 
+# The image's PYTHONPATH ends in a colon, which stands for the working folder. A checkout there would hide the installed
+# package. Only DALI's backend needs the rest of it.
+ENV PYTHONPATH=""
+
 # Their versions are those of the base image's release.
 # hadolint ignore=DL3008
 RUN apt-get update \

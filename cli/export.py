@@ -18,7 +18,7 @@ from .shared import PATH, TableChoice, device_option, images_option, json_option
 @click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", show_default=True)
 @click.option("--check", type=PATH, metavar="DATA", help="Check parity, and AP, on this. [default: the run's images]")
 @images_option
-@click.option("--max-batch", type=click.IntRange(1, 256), default=8, metavar="N", help="Images per pass. [default: 8]")
+@click.option("--max-batch", type=click.IntRange(1, 256), metavar="N", help="Images per pass. [default: up to 8]")
 @click.option("--proposals", type=int, metavar="N", help="For Detic: fewer are faster. --check shows the cost in AP.")
 @device_option
 @json_option

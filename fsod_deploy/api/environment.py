@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..errors import FsodError
 from ..files import cache_root
 from ..models import FAMILIES, helper_downloads
-from ..runtime import find_gpu, processor_name, usable_cores
+from ..runtime import find_gpu, processor_name, too_old, usable_cores
 from ..version import __version__
 from .storage import cache
 
@@ -62,6 +62,8 @@ def _pytorch() -> Iterator[Finding]:
     import torch
     import torchvision
 
+    if error := too_old(find_gpu(), torch.version.cuda):
+        raise error
     usable = torch.cuda.is_available()
     found = f"{torch.__version__} with torchvision {torchvision.__version__}, on the {'GPU' if usable else 'CPU'}"
     fix = "It cannot use the GPU. Update the driver, or install the build of torch for the driver's CUDA."

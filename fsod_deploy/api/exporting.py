@@ -14,7 +14,7 @@ def export(
     precision: str = "fp32",
     check: Data | None = None,
     images: StrPath | None = None,
-    max_batch: int = 8,
+    max_batch: int | None = None,
     proposals: int | None = None,
     device: str | None = None,
 ) -> Path:
@@ -31,7 +31,7 @@ def export(
         precision: "fp32", "fp16" or "int8".
         check: The labels to compare on, as a path or a `Dataset`. By default, some of the run's own images are used.
         images: The folder with the images of `check`, if they are not beside it.
-        max_batch: The most images in one pass.
+        max_batch: The most images in one pass. By default 8, or fewer for a model whose attention is large.
         proposals: Lowers the number of regions that a Detic classifies.
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
     """

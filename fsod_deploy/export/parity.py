@@ -54,6 +54,8 @@ def check_parity(
             f"{result.matched} of {result.compared} detections match, and {limits.matched:.0%} must (IoU "
             f"{limits.iou}, score within {limits.score}); the worst is {where}. {_UNCHANGED} {_advice(exported)}"
         )
+    if (exported.max_batch or 0) > size:
+        _check_largest_batch(exported, images, found)
     report = _report(result, len(images)) | {"limits": limits._asdict(), "device": exported.device}
     if labels:
         before, after = score(labels, expected).ap, score(labels, found).ap
@@ -64,6 +66,20 @@ def check_parity(
             )
         report |= {"run_ap": before, "export_ap": after}
     return report
+
+
+def _check_largest_batch(
+    exported: ExportedDetector, images: Sequence[ImageSource], alone: Sequence[Detections]
+) -> None:
+    """It takes the most memory, and may take other kernels."""
+    limits, rows = LIMITS[exported.precision], [row % len(images) for row in range(exported.max_batch or 1)]
+    advice = f"{_UNCHANGED} Export with a lower --max-batch."
+    try:
+        together = exported.predict_batch([images[row] for row in rows], 0)
+    except Exception as error:  # ONNX Runtime's exceptions have no narrower base
+        raise ParityError(f"The export fails on a batch of {len(rows)}: {error} {advice}") from None
+    if agreement([alone[row] for row in rows], together, limits).share < limits.matched:
+        raise ParityError(f"The export answers differently in a batch of {len(rows)}. {advice}")
 
 
 def _remove_floor(detector: Reference) -> None:

@@ -21,7 +21,7 @@ from .backends.interface import Exported, TritonBackend
 from .graphs import OPSET, GraphWriter
 from .parity import OWN_IMAGES, check_parity
 from .repository.writer import stage_task
-from .request import Request
+from .request import Request, max_batch_for
 
 # Raise this when the same trunk exports to another graph, so that repositories do not reuse the old one.
 _GRAPH_REVISION = 2
@@ -46,7 +46,7 @@ def export_task(request: Request, backend: TritonBackend) -> Exported:
         precision=request.precision,
         canvas=manifest.canvas,
         decoding=manifest.decoding,
-        max_batch=request.max_batch,
+        max_batch=max_batch_for(network.trunk.attention_elements(), request.max_batch, compiled=backend.name != "onnx"),
         trunk_key=f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
         former_trunk_keys=[f"{first_trunk_key(network)} {kind} 2"],
         write_trunk=graphs.write_trunk,

@@ -12,7 +12,9 @@ from ..runtime import Precision
 from .backends.interface import Backend, Exported
 from .backends.table import find_backend
 
-_LARGEST_BATCH = 256
+_USUAL_BATCH, _LARGEST_BATCH = 8, 256
+# Attention weights of one layer and batch: 2 GB in FP32, and the most that TensorRT takes in one tensor.
+_USUAL_ELEMENTS, _MOST_ELEMENTS = 2**29, 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Request:
     name: str
     precision: Precision
     check: Dataset | None
-    max_batch: int
+    max_batch: int | None
     proposals: int | None
     device: str | None
 
@@ -37,14 +39,14 @@ def export_run(
     precision: str,
     check: Path | Dataset | None,
     images: Path | None,
-    max_batch: int,
+    max_batch: int | None,
     proposals: int | None,
     device: str | None,
 ) -> Exported:
     backend = find_backend(format, Backend)  # type: ignore[type-abstract]
     if precision not in get_args(Precision):
         raise FsodError(f"The precision must be one of {', '.join(get_args(Precision))}; got {precision!r}.")
-    if not 1 <= max_batch <= _LARGEST_BATCH:
+    if max_batch is not None and not 1 <= max_batch <= _LARGEST_BATCH:
         raise FsodError(f"max_batch must be from 1 to {_LARGEST_BATCH}; got {max_batch!r}.")
     manifest = read_manifest(run)
     if proposals is not None:
@@ -66,3 +68,13 @@ def export_run(
     request = Request(run, manifest, out, name, cast(Precision, precision), dataset, max_batch, proposals, device)
     backend.check(request)
     return backend.write(request)
+
+
+def max_batch_for(elements: int, asked: int | None, *, compiled: bool) -> int:
+    """For a trunk whose attention has that many `elements` an image."""
+    batch = asked or min(max(_USUAL_ELEMENTS // max(elements, 1), 1), _USUAL_BATCH)
+    if compiled and batch * elements > _MOST_ELEMENTS:
+        most = _MOST_ELEMENTS // elements
+        fix = f"Pass --max-batch {most} or less." if most else "Fine-tune on a smaller canvas, or with fewer tiles."
+        raise FsodError(f"In a batch of {batch}, attention has more weights than TensorRT takes in one tensor. {fix}")
+    return batch

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from ..errors import FsodError
-from ..runtime import parse_device
+from ..progress import log
+from ..runtime import find_gpu, parse_device, too_old
 
 _tf32_lock = threading.Lock()
 _tf32_before: list[list[str]] = []  # an entry for each block that is open
@@ -16,6 +17,11 @@ _tf32_before: list[list[str]] = []  # an entry for each block that is open
 def choose_device(name: str | None) -> torch.device:
     """The GPU if there is one, unless `name` says otherwise: cpu, cuda or cuda:N."""
     kind, gpu = parse_device(name)
+    if kind != "cpu" and (error := too_old(find_gpu(gpu), torch.version.cuda)):
+        if kind:
+            raise FsodError(f"{error} Or pass --device cpu.")
+        log.warning("%s Running on the CPU.", error)
+        kind = "cpu"
     if kind == "cpu" or not (kind or torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():

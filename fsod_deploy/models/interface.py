@@ -91,6 +91,10 @@ class Trunk(Exportable):
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
         """From uint8 RGB [B, H, W, 3] and the int32 unpadded (height, width) [B, 2] to all the head's inputs."""
 
+    def attention_elements(self) -> int:
+        """Of one layer's weights for one image, where they grow with the square of the canvas."""
+        return 0
+
     def training_features(self, pixels: Tensor, size: Tensor) -> Features:
         """What `forward` returns, from the same one pass, plus whatever only training needs."""
         return self(pixels, size)

@@ -15,8 +15,10 @@ from .hardware import find_gpu as find_gpu
 from .hardware import no_gpu as no_gpu
 from .hardware import parse_device as parse_device
 from .hardware import processor_name as processor_name
+from .hardware import too_old as too_old
 from .hardware import usable_cores as usable_cores
 from .onnx_session import OnnxSession as OnnxSession
+from .onnx_session import check_onnx_gpu as check_onnx_gpu
 from .onnx_session import working_providers as working_providers
 from .plans import PLAN_TARGET_FILE as PLAN_TARGET_FILE
 from .plans import PlanTarget as PlanTarget

@@ -13,11 +13,17 @@ from ..errors import FsodError
 
 # CUdevice_attribute in the CUDA driver's API.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_CUDA_13_CAPABILITY = 7, 5  # Turing
+_FOR_CUDA_12 = (
+    "Install the builds for CUDA 12, with "
+    'uv pip install --reinstall --torch-backend cu126 torch torchvision "onnxruntime-gpu<1.27".'
+)
 
 
 class Gpu(NamedTuple):
     name: str
     capability: str
+    driver_cuda: int | None = None  # the newest major release of CUDA that the driver runs
 
 
 class Device(NamedTuple):
@@ -39,22 +45,37 @@ def no_gpu(number: int | None) -> FsodError:
     return FsodError(f"There is no CUDA device{which} here.", fix="Check the driver and the GPUs with nvidia-smi.")
 
 
+def too_old(gpu: Gpu | None, built_for: str | None) -> FsodError | None:
+    """Why a library that is built for that release of CUDA, such as "13.0", cannot use the card, if it cannot."""
+    if not gpu or not built_for:
+        return None
+    major = int(built_for.split(".")[0])
+    if major >= 13 and tuple(map(int, gpu.capability.split("."))) < _CUDA_13_CAPABILITY:
+        problem = f"{gpu.name} has compute capability {gpu.capability}, and the builds for CUDA {major} need 7.5."
+        return FsodError(problem, fix=_FOR_CUDA_12)
+    if gpu.driver_cuda and gpu.driver_cuda < major:
+        problem = f"The driver runs CUDA {gpu.driver_cuda}, and the installed builds are for CUDA {major}."
+        return FsodError(problem, fix=f"Update it to 580 or later. If you cannot: {_FOR_CUDA_12}")
+    return None
+
+
 def find_gpu(number: int | None = None) -> Gpu | None:
     """By default the first. This asks the driver itself, so it needs no package and prints nothing without one."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    device, major, minor, version = (ctypes.c_int() for _ in range(4))
     name = ctypes.create_string_buffer(256)
     failed = (
         driver.cuInit(0)
+        or driver.cuDriverGetVersion(ctypes.byref(version))
         or driver.cuDeviceGet(ctypes.byref(device), number or 0)
         or driver.cuDeviceGetName(name, len(name), device)
         or driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
         or driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
     )
-    return None if failed else Gpu(name.value.decode(), f"{major.value}.{minor.value}")
+    return None if failed else Gpu(name.value.decode(), f"{major.value}.{minor.value}", version.value // 1000)
 
 
 def processor_name() -> str:

@@ -1,6 +1,7 @@
 """An ONNX graph on ONNX Runtime."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
@@ -8,7 +9,7 @@ from io import StringIO
 from pathlib import Path
 from typing import Any
 
-from .hardware import Device, no_gpu, parse_device
+from .hardware import Device, no_gpu, parse_device, too_old
 
 # Recent releases report usage to their maker unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -84,11 +85,18 @@ def _open(path: Path, device: Device) -> Any:
     return _load(path, [_CPU])
 
 
-def _open_on_cuda(path: Path, number: int | None = None) -> Any:
-    if find_gpu(number) is None:
+def check_onnx_gpu(number: int | None) -> None:
+    """Raise what can be told without starting CUDA."""
+    if (gpu := find_gpu(number)) is None:
         raise no_gpu(number)
     if _CUDA not in onnxruntime.get_available_providers():
         raise FsodError("This onnxruntime has no CUDA.", fix="Replace it: pip install onnxruntime-gpu.")
+    if error := too_old(gpu, onnxruntime.cuda_version):
+        raise error
+
+
+def _open_on_cuda(path: Path, number: int | None = None) -> Any:
+    check_onnx_gpu(number)
     with redirect_stdout(StringIO()):  # it prints advice, and stdout is for results
         onnxruntime.preload_dlls()
     # TF32 keeps 10 bits of mantissa, too few to match the run.
@@ -120,7 +128,7 @@ def _load(path: Path, providers: list[Any]) -> Any:
     try:
         return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base
-        raise FsodError(
-            f"ONNX Runtime cannot load {path} ({str(error).strip()}).",
-            fix="Export the task again, into a new repository.",
-        ) from None
+        fix = "Export the task again, into a new repository."
+        if providers != [_CPU] and re.search(r"\b(CUDA|CUDNN|CUBLAS) failure", str(error)):
+            fix = "The file is not at fault. Check the GPU with nvidia-smi and `fsod-deploy doctor`."
+        raise FsodError(f"ONNX Runtime cannot load {path} ({str(error).strip()}).", fix=fix) from None

@@ -30,7 +30,7 @@ def exported(request, tmp_path_factory):
     (folder / "labels.json").write_text(json.dumps(labels))
     settings = {"weights": standins.checkpoint(model), "class_vectors": folder / "vectors.npy", "size": "600x450"}
     run = fsod_deploy.finetune(folder / "labels.json", folder / "golden", model=model, steps=0, **settings)
-    yield model, fsod_deploy.export(run, folder / "repo", device="cpu").parent
+    yield model, fsod_deploy.export(run, folder / "repo", max_batch=2, device="cpu").parent
     shutil.rmtree(folder)
 
 

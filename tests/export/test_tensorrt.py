@@ -104,10 +104,9 @@ def test_a_tensorrt_repository_keeps_its_graphs_and_says_what_its_plans_are_for(
         config = read_config(step)
         assert config.platform == "tensorrt_plan"
         assert config.instance_group[0].kind == ModelInstanceGroup.KIND_GPU
-        assert config.optimization.cuda.graphs
-        graphs = config.optimization.cuda.graph_spec
-        assert [graph.batch_size for graph in graphs] == list(range(1, MAX_BATCH + 1))
-        assert {name: shape.dim for name, shape in graphs[0].input.items()} == {i.name: i.dims for i in config.input}
+        assert not config.optimization.cuda.graphs
+    single = export_toy(tmp_path / "single", format="tensorrt", max_batch=1)
+    assert read_config(tmp_path / "single" / single.steps.trunk).optimization.cuda.graphs
 
     with pytest.raises(FsodError, match="cannot run on cpu"):
         open_task(tmp_path, "cpu")

@@ -54,6 +54,7 @@ def test_manifests_follow_kubernetes_schemas_and_run_real_commands(repository, f
 
 def test_manifests_and_the_dockerfile_pass_their_linters(repository, tmp_path):
     (tmp_path / "kubernetes.yaml").write_text(manifests(repository, "--engines").stdout)
+    assert "readOnlyRootFilesystem: true" in manifests(repository, "--device", "cpu").stdout
     shutil.copy(ROOT / "Dockerfile", tmp_path)
     offline = "--skip-check-update", "--skip-version-check", "--disable-telemetry", "--cache-dir", tmp_path / "cache"
     report = json.loads(run_tool("trivy", "config", *offline, "--format", "json", tmp_path))
@@ -64,6 +65,7 @@ def test_manifests_and_the_dockerfile_pass_their_linters(repository, tmp_path):
         "Workloads in the default namespace",
         "Restrict container images to trusted registries",
         "CPU not limited",
+        "Root file system is not read-only",  # with a GPU, for CUDA's forward compatibility
     }
     assert {problem["Title"] for problems in found.values() for problem in problems} <= accepted
     run_tool("hadolint", ROOT / "Dockerfile")

@@ -145,6 +145,7 @@ def test_triton_sees_only_the_gpu_that_is_named(one_task, monkeypatch, visible, 
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setattr(triton, "find_gpu", lambda number: number < 3)
+    monkeypatch.setattr("fsod_deploy.runtime.check_onnx_gpu", lambda number: None)
     monkeypatch.setattr(triton, "TritonProcess", start)
     for device, message in (("cuda:1", f"It sees {expected}."), ("cuda:3", "no CUDA device 3")):
         with pytest.raises(FsodError, match=message), free_server(one_task, device=device):

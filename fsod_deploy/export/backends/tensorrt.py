@@ -24,8 +24,6 @@ class TensorRtBackend(TritonBackend):
         from .plan_builder import build_step
 
         build_step(step, config.max_batch_size, self.target(device), parse_device(device).gpu)
-        # Left alone, Triton would capture CUDA graphs of only the smallest batch and the largest.
-        for batch in range(1, config.max_batch_size + 1):
-            graph = config.optimization.cuda.graph_spec.add(batch_size=batch)
-            for tensor in config.input:
-                graph.input[tensor.name].dim.extend(tensor.dims)
+        # Triton has one context for all shapes, and a change of shape spoils the CUDA graphs that were captured on it.
+        if config.max_batch_size == 1:
+            config.optimization.cuda.graphs = True

@@ -4,12 +4,19 @@ import pickle
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from ...errors import FsodError
+
+# detectron2's trainer stores its optimiser, scheduler and hooks beside the model, and those hold NumPy's numbers.
+_SCALAR = np.float64(0).__reduce__()[0]
+_TRAINER_STATE: list[Any] = [(_SCALAR, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+_TRAINER_STATE += [np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType, np.dtypes.Int64DType]
 
 
 def read_tensors(path: Path, name: str | None = None) -> dict[str, Tensor]:
@@ -25,7 +32,7 @@ def read_tensors(path: Path, name: str | None = None) -> dict[str, Tensor]:
         raise FsodError(f"{name} is a web page, not a checkpoint. Download the file itself.")
     content: object
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_TRAINER_STATE):
             if is_safetensors:
                 content = safetensors.torch.load_file(path)
             else:

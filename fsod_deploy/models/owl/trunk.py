@@ -30,6 +30,9 @@ class OwlTrunk(Trunk):
         for layer in self.vision.encoder.layers:
             yield from (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj, layer.mlp.fc1)
 
+    def attention_elements(self) -> int:
+        return (1 + len(self.grid.tile_corners)) * self.vision.config.num_attention_heads * self.positions.shape[1] ** 2
+
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
         images = (pixels.float().permute(0, 3, 1, 2) - self.mean) * self.gain
         height, width = self.grid.window

@@ -204,6 +204,13 @@ def _choose_device(asked: Device, installation: Installation) -> str | None:
     kind = asked.kind or ("cuda" if find_gpu() else "cpu")
     if kind == "cuda" and not find_gpu(asked.gpu):
         raise FsodError(f"{no_gpu(asked.gpu)} Or pass --device cpu.")
+    if kind == "cuda" and installation.embedded:  # its steps use this environment's ONNX Runtime
+        from ...runtime import check_onnx_gpu
+
+        try:
+            check_onnx_gpu(asked.gpu)
+        except FsodError as error:
+            raise FsodError(f"{error} Or pass --device cpu.") from None
     return kind if installation.embedded or kind == "cpu" else None
 
 
