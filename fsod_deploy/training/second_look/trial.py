@@ -18,6 +18,8 @@ from .classifier import WEIGHT, fit_second_look, look_at, looked_at_twice
 
 # The AP that it must gain: for the noise, and for each time that it adds the usual arithmetic again.
 _LEAST_GAIN, _GAIN_PER_COST = 0.3, 1.5
+# A few held-out boxes measure a gain to within about as much, so theirs is averaged with the usual one.
+_USUAL_GAIN = 2.0
 
 
 class Tried(NamedTuple):
@@ -62,7 +64,7 @@ def try_second_look(
         if whole := labels.as_complete(selection.held_out, selection.folds):
             # Drawn boxes alone miss the false alarms that it removes, and found ones favour it, as DINOv2 named them.
             gain = (gain + score(whole, detections).ap - score(whole, selection.detections).ap) / 2
-        if gain < _LEAST_GAIN + _GAIN_PER_COST * cost / usual_gigaflops:
+        if (gain + _USUAL_GAIN) / 2 < _LEAST_GAIN + _GAIN_PER_COST * cost / usual_gigaflops:
             return Tried(selection, None, gain, cost)
         record = LookRecord(boxes=count, weight=WEIGHT, encoder=context.encoder_folder, encoder_key=context.encoder.key)
         better = replace(selection, detections=detections, metrics=selection.metrics | {selection.chosen: metrics})
