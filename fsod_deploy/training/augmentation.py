@@ -47,11 +47,19 @@ def fixed_views(position: int, sample: Sample, recipe: Recipe) -> list[View]:
 
 
 def random_view(
-    position: int, sample: Sample, found: FoundBoxes, recipe: Recipe, canvas: Canvas, random: np.random.Generator
+    position: int,
+    sample: Sample,
+    found: FoundBoxes,
+    recipe: Recipe,
+    canvas: Canvas,
+    random: np.random.Generator,
+    shares: NDArray[np.float64] | None = None,
 ) -> View:
     """A fresh view, for training the trunk. A crop shows objects at the scale that they have on `canvas`."""
     zoom = recipe.scale_jitter ** random.uniform(-1, 1)
     boxes = np.concatenate([sample.boxes[~sample.crowd], found.boxes])
+    if shares is not None and len(boxes):
+        boxes = random.choice(boxes, 1, p=shares / shares.sum())
     if recipe.crop:
         side = recipe.crop / _scale(sample, canvas) / zoom
         window = _window(sample, side, side, boxes if random.random() < _CROPS_ON_BOXES else boxes[:0], random)

@@ -21,7 +21,7 @@ from .comm import Comm
 from .losses import Input, LossComputer
 from .negatives.masks import ClassMask
 from .recipe import Recipe
-from .sampling import batches, repeat_factors
+from .sampling import batches, box_shares, repeat_factors
 from .state import State, applied, parts_of, state_of, trained_parameters
 
 _GOOD_STATE_EVERY = 20
@@ -169,7 +169,10 @@ def _loader(
     views = [view for some in by_image for view in some]
     samples = [compute.dataset.samples[image] for image in images]
     factors = repeat_factors(samples, len(compute.dataset.categories), recipe.repeat_threshold)
-    if recipe.adapts:  # a pass costs the same whatever it shows, so crowded images come more often
+    if recipe.trains_trunk and recipe.crop and (shares := box_shares(samples, [masks[image] for image in images])):
+        totals = np.array([some.sum() for some in shares])
+        factors *= np.where(totals > 0, totals / totals.mean(), 1)
+    elif recipe.adapts:  # a pass costs the same whatever it shows, so crowded images come more often
         factors *= np.sqrt(
             [max(len(one.classes) + len(masks[image].found), 1) for one, image in zip(samples, images, strict=True)]
         )

@@ -21,6 +21,7 @@ from ..runtime import Preprocessed
 from .augmentation import View, crop_canvas, fixed_views, random_view, render, target_in, widened
 from .negatives.masks import ClassMask, FederatedDraw, image_counts
 from .recipe import Recipe
+from .sampling import box_shares
 
 # Examples stay in memory up to this size. The rest are prepared again from the feature cache.
 _MEMORY_BYTES = 1_000_000_000
@@ -140,9 +141,10 @@ class LiveLossComputer(LossComputer):
         samples, canvas, recipe = self.dataset.samples, self.network.canvas, self.recipe
         if recipe.crop and recipe.wide_crops and random.random() < recipe.wide_crops:
             views, recipe = views[:1], widened(recipe, canvas)
+        shares = (recipe.crop and box_shares(samples, masks)) or [None] * len(samples)
         views = [
-            random_view(view.image, samples[view.image], masks[view.image].found, recipe, canvas, random)
-            for view in views
+            random_view(image, samples[image], masks[image].found, recipe, canvas, random, shares[image])
+            for image in (view.image for view in views)
         ]
         return [one._replace(crop=recipe.crop) for one in super().draw(views, masks, random)]
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data import Sample
+from .negatives.masks import ClassMask
 
 
 def repeat_factors(samples: Sequence[Sample], num_classes: int, threshold: float) -> NDArray[np.float64]:
@@ -16,6 +17,18 @@ def repeat_factors(samples: Sequence[Sample], num_classes: int, threshold: float
         counts[np.unique(sample.classes)] += 1
     factors = np.sqrt(threshold * len(samples) / np.maximum(counts, 1))
     return np.array([factors[sample.classes].max(initial=1) for sample in samples])
+
+
+def box_shares(samples: Sequence[Sample], masks: Sequence[ClassMask]) -> list[NDArray[np.float64]] | None:
+    """Each drawn and then found box's share of its class, per image. None if no box was found.
+
+    Crops follow these shares, or the classes that completion finds easily would crowd out the others.
+    """
+    if not any(len(mask.found) for mask in masks):
+        return None
+    classes = [np.append(one.classes[~one.crowd], mask.found.classes) for one, mask in zip(samples, masks, strict=True)]
+    counts = np.bincount(np.concatenate(classes))
+    return [1 / counts[some] for some in classes]
 
 
 def batches(factors: NDArray[np.float64], size: int, seed: int) -> Iterator[list[int]]:

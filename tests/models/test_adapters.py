@@ -34,7 +34,7 @@ def test_a_run_stores_only_adapters_of_its_trunk_and_loads_them_folded(
     image, seen, write = workbench.parent / "images" / "test-00.jpg", {}, finetuning.write_outcome
 
     def spy(context, path, outcome):
-        seen["found"] = outcome.trainer.detect(
+        seen["found"] = outcome.trainer.with_recipe(bf16=False).detect(
             {}, [fsod_deploy.load_dataset(workbench.with_name("test.json")).samples[0]]
         )[0]
         seen["names"] = [name for name in outcome.trainer.network.state_dict() if ".adapter." not in name]

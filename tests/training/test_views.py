@@ -122,3 +122,14 @@ def test_some_steps_of_small_crops_take_one_wide_crop_at_the_same_scale(painted)
     )
     assert kinds.keys() == {(6, 128, 80), (1, 384, 240)}
     assert 6 <= kinds[1, 384, 240] <= 18
+
+
+def test_crops_show_a_class_of_one_drawn_box_as_often_as_one_of_many_found(painted):
+    recipe, data = make_recipe({"train": "all", "crop": 64, "hflip": False}), dataset([painted], "abc")
+    network = SimpleNamespace(canvas=DETIC, parameters=lambda: iter([torch.zeros(0)]))
+    found = FoundBoxes(np.array([[370.0, 270, 390, 290]] * 20), np.full(20, 2), np.full(20, 0.9))
+    masks = [replace(class_masks(data, "pseudo")[0], found=found)]
+    inputs = LiveLossComputer(network, data, recipe).draw([View(0)] * 400, masks, np.random.default_rng(0))
+    lefts = np.array([one.view.window[0] for one in inputs])
+    assert 150 < ((lefts >= 60) & (lefts <= 100)).sum() < 210
+    assert 150 < (lefts >= 350).sum() < 210
