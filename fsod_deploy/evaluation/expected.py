@@ -136,7 +136,8 @@ def _recall(answers: Sequence[Match], outcomes: Outcomes, estimated: bool) -> _S
         return _Share(0, 1, 0)
     hits, (least, most) = sum(match.true_positive for match in answers), _right(answers, True) if estimated else (0, 0)
     trials = _independent([box.image for box in boxes]) + _worth(outcomes.unlabelled)
-    return _Share(*((hits + right) / (len(boxes) + max(outcomes.unlabelled, right)) for right in (least, most)), trials)
+    low, high = ((hits + right) / (len(boxes) + max(outcomes.unlabelled, right)) for right in (least, most))
+    return _Share(low, high, trials)
 
 
 def _independent(images: Sequence[int]) -> float:

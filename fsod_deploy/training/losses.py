@@ -141,9 +141,9 @@ class LiveLossComputer(LossComputer):
         samples, canvas, recipe = self.dataset.samples, self.network.canvas, self.recipe
         if recipe.crop and recipe.wide_crops and random.random() < recipe.wide_crops:
             views, recipe = views[:1], widened(recipe, canvas)
-        shares = (recipe.crop and box_shares(samples, masks)) or [None] * len(samples)
+        shares = dict(enumerate(box_shares(samples, masks) or ())) if recipe.crop else {}
         views = [
-            random_view(image, samples[image], masks[image].found, recipe, canvas, random, shares[image])
+            random_view(image, samples[image], masks[image].found, recipe, canvas, random, shares.get(image))
             for image in (view.image for view in views)
         ]
         return [one._replace(crop=recipe.crop) for one in super().draw(views, masks, random)]
