@@ -62,7 +62,7 @@ def test_matching(seed, stage):
     boxes, classes, nothing = some_boxes(6), torch.randint(3, (6,)), torch.zeros(3, dtype=torch.bool)
     regions = torch.cat([boxes, apply_deltas(boxes.repeat(20, 1), torch.randn(120, 4), 0)])
     nearest, foreground = Matcher([(0.6, 0.7, 0.8)[stage]], [0, 1])(pairwise_iou(Boxes(boxes), Boxes(regions)))
-    labels, goals = match(regions, Target(boxes, classes, nothing, nothing), stage)
+    labels, goals, *_ = match(regions, Target(boxes, classes, nothing, nothing), stage)
     assert labels.tolist() == torch.where(foreground == 1, classes[nearest], 3).tolist()
     assert torch.equal(goals[foreground == 1], boxes[nearest][foreground == 1])
 
