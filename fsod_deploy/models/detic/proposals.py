@@ -12,6 +12,7 @@ from torch import Tensor
 from .centernet import Cells
 from .graph import constant
 from .nms import exact_nms, fixed_point_nms
+from .ranking import only_best, stable_topk
 
 _LEAST_HEAT = math.log(1e-4 / (1 - 1e-4))
 _LEAST_SIDE = 0.01
@@ -46,7 +47,7 @@ def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits, *,
         kept, changed = exact_nms(boxes, eligible, _NMS_IOU), torch.zeros_like(eligible)
 
     priority = constant(np.arange(count, 0, -1, dtype=np.float32), heatmap)
-    taken, rows = _best(kept * priority, limits.proposals, static)
+    taken, rows = (kept * priority).topk(min(limits.proposals, count), dim=1)  # only unused rows tie
     used = (taken > 0).float()
     # Changes after the last proposal cannot alter the answer.
     nms_converged = ((changed * priority).amax(1, keepdim=True) < taken[:, -1:].clamp(min=1.0)).float()
@@ -57,15 +58,16 @@ def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits, *,
 
 def _candidates(heatmap: Tensor, cells: Cells, limits: Limits, static: bool) -> tuple[Tensor, Tensor]:
     """The heatmap and the number of the best cells, each [B, N], best first."""
-    values, numbers, first = [], [], 0
-    for rows, columns in cells.shapes:
-        order = constant(first + _shuffled(rows * columns), heatmap)
-        best, places = _best(heatmap.index_select(1, order), limits.per_level, static)
-        values.append(best)
-        numbers.append(order[places])
-        first += rows * columns
-    best, places = _best(torch.cat(values, 1), limits.candidates, static)
-    return best, torch.cat(numbers, 1).gather(1, places)
+    sizes = [rows * columns for rows, columns in cells.shapes]
+    firsts = np.cumsum([0, *sizes[:-1]])
+    order = constant(
+        np.concatenate([first + _shuffled(size) for first, size in zip(firsts, sizes, strict=True)]), heatmap
+    )
+    levels = heatmap.index_select(1, order).split(sizes, dim=1)
+    taken = torch.cat([only_best(level, limits.per_level, static=static) for level in levels], 1)
+    count = min(limits.candidates, sum(min(size, limits.per_level) for size in sizes))
+    values, places = stable_topk(taken, count, static=static)
+    return values, order[places]
 
 
 @lru_cache(maxsize=64)
@@ -76,16 +78,6 @@ def _shuffled(count: int) -> NDArray[np.int64]:
     need a round per cell of the row; shuffled, it needs a handful.
     """
     return np.random.RandomState(0).permutation(count).astype(np.int64)
-
-
-def _best(values: Tensor, limit: int, static: bool) -> tuple[Tensor, Tensor]:
-    """The largest values of each row, and their places. The earlier of two equals wins, as ONNX's TopK prescribes."""
-    count = min(limit, values.shape[1])
-    if static:
-        best, places = values.topk(count, dim=1)
-        return best, places
-    best, places = values.sort(dim=1, descending=True, stable=True)
-    return best[:, :count], places[:, :count]
 
 
 def _boxes(distances: Tensor, cells: Cells) -> Tensor:

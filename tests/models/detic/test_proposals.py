@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import onnxruntime
 import pytest
 import torch
@@ -10,6 +12,7 @@ from fsod_deploy.export.graphs import write_graph
 from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.nms import exact_nms, fixed_point_nms
 from fsod_deploy.models.detic.proposals import Limits, Proposals, propose
+from fsod_deploy.models.detic.ranking import only_best, stable_topk
 
 LIMITS = Limits(per_level=1000, candidates=1024, proposals=256, rounds=32)
 
@@ -78,3 +81,30 @@ def test_each_level_gives_a_limited_number_of_cells_with_a_least_size():
     boxes, scores, _ = propose(heatmap, torch.zeros(*heatmap.shape, 4), cells, LIMITS._replace(per_level=2))
     assert_allclose(scores[0], heatmap[0, [0, 1, 64, 65, 80, 81, 84, 85]].sigmoid().sqrt())
     assert_allclose(boxes[0, 1], [12, 4, 12.01, 4.01], atol=1e-6)
+
+
+def latest_first(values, count, dim):
+    """A TopK that breaks ties the other way round."""
+    best, places = values.flip(dim).sort(dim=dim, descending=True, stable=True)
+    return torch.return_types.topk((best[:, :count], values.shape[dim] - 1 - places[:, :count]))
+
+
+@given(st.lists(st.integers(-2, 2), min_size=1, max_size=30), st.integers(1, 30), st.booleans())
+def test_the_earlier_of_two_equals_wins_whichever_topk_takes(numbers, count, static):
+    values, count = torch.tensor([numbers], dtype=torch.float32), min(count, len(numbers))
+    wanted = sorted(range(len(numbers)), key=lambda place: -numbers[place])[:count]
+    with patch.object(torch.Tensor, "topk", latest_first):
+        best, places = stable_topk(values, count, static=static)
+        left = only_best(values, count, static=static)
+    assert (places[0].tolist(), best[0].tolist()) == (wanted, [numbers[place] for place in wanted])
+    assert torch.nonzero(left[0] == values[0]).flatten().tolist() == sorted(wanted)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_flat_areas_give_the_same_proposals_on_any_topk(device):
+    cells = cells_of(320, 320)
+    heatmap = torch.randint(-3, 0, (2, len(cells.centres)), generator=torch.Generator().manual_seed(0)).float()
+    distances = torch.full((*heatmap.shape, 4), 3.0)
+    with patch.object(torch.Tensor, "topk", latest_first if device == "cpu" else torch.Tensor.topk):
+        found = propose(heatmap.to(device), distances.to(device), cells, LIMITS, static=True)
+    assert torch.equal(found.boxes.cpu(), propose(heatmap, distances, cells, LIMITS).boxes)
