@@ -14,6 +14,7 @@ from PIL import Image
 import fsod_deploy
 from fsod_deploy import BusyError, Connection, FsodError, ImageError
 from fsod_deploy.data.images import MAX_SENT_BYTES
+from fsod_deploy.runtime import CONFIG_FILE, format_config, read_config
 from fsod_deploy.serving.client import detector as _client
 from tests.export.toy import TRUNK, encode, export_toy, halves, writer_of
 from tests.serving.support import eventually, free_server, metric, under_load
@@ -106,18 +107,21 @@ def test_requests_in_flight_finish_when_the_server_stops(slow, protocol):
         assert [len(future.result()) for future in futures] == [2] * 4
 
 
-def test_a_stop_with_a_full_queue_fails_no_request_that_was_let_in(tmp_path):
-    busywork = """plain = Div(means, white)
+def busy_trunk(constants, first=""):
+    """The toy's trunk, which also squares a matrix of `sides`."""
+    busywork = f"""{first}
+    plain = Div(means, white)
     mean = ReduceMean<keepdims=0>(plain)
     square = Expand(mean, sides)
     product = MatMul(square, square)
     total = ReduceMean<keepdims=0>(product)
     nothing = Sub(total, total)
     scores = Add(plain, nothing)"""
-    trunk = TRUNK.replace("scores = Div(means, white)", busywork).replace(
-        "<int64", "<int64[2] sides = {1800,1800}, int64"
-    )
-    export_toy(tmp_path, write_trunk=writer_of(trunk), max_batch=1)
+    return writer_of(TRUNK.replace("scores = Div(means, white)", busywork).replace("<int64", f"<{constants}, int64"))
+
+
+def test_a_stop_with_a_full_queue_fails_no_request_that_was_let_in(tmp_path):
+    export_toy(tmp_path, write_trunk=busy_trunk("int64[2] sides = {1800,1800}"), max_batch=1)
     busy = []
 
     def until_refused(url):
@@ -134,6 +138,22 @@ def test_a_stop_with_a_full_queue_fails_no_request_that_was_let_in(tmp_path):
         endings = pool.map(until_refused, [f"{server.http_url}/v2/models/toy/infer"] * 12)
         assert eventually(lambda: len(busy) >= 50)
     assert [ending for ending in endings if "The server is stopping" not in ending] == []
+
+
+def test_a_stop_waits_for_a_request_that_another_instance_could_overtake(tmp_path):
+    """The trunk has two instances, as on two GPUs, and is slow on a flat image alone."""
+    constants = "int64[2] many = {3000,3000}, int64[2] few = {1,1}, int32 flat = {8}"
+    choice = "least = ReduceMin<keepdims=0>(size) slow = Equal(least, flat) sides = Where(slow, many, few)"
+    steps = export_toy(tmp_path, write_trunk=busy_trunk(constants, choice), max_batch=1).steps
+    config = read_config(tmp_path / steps.trunk)
+    config.instance_group[0].count = 2
+    (tmp_path / steps.trunk / CONFIG_FILE).write_text(format_config(config))
+    with ThreadPoolExecutor(1) as pool, free_server(tmp_path) as server:
+        toy = fsod_deploy.load(server.grpc_url, connection=Connection(retries=0))
+        future = pool.submit(toy.predict, encode(halves(height=16)), 0.1)
+        assert eventually(lambda: metric(server, "nv_inference_request_success_total", model=steps.preprocess))
+    with toy:
+        assert len(future.result()) == 2
 
 
 def test_a_parameter_that_is_not_text_fails_only_its_own_request(slow):

@@ -74,7 +74,8 @@ class ModelManager:
     def drain(self, control: HttpTransport, seconds: float) -> None:
         """Let the requests in flight finish, and no new one in. Triton's own stop fails those between two steps.
 
-        Queues are first in, first out. So when a last request has passed every task, all before it are answered.
+        Each step answers in the order of its requests, even on several GPUs. So when a last request has passed every
+        task, all before it are answered.
         """
         self._staging.expect_last_request()
         with suppress(FsodError):

@@ -74,6 +74,8 @@ class StagingRepository:
                 f"This server has room for {self._slot_count} tasks. Restart it, which makes room for more."
             )
 
+        for config in configs.values():
+            config.dynamic_batching.preserve_ordering = True  # `ModelManager.drain` relies on it
         add_slots(configs["preprocess"], self._slot_count)
         set_parameter(configs["preprocess"], "slots", str(self._slot_folder))
         set_parameter(configs["preprocess"], "queue", self._queue)
