@@ -2,6 +2,7 @@
 
 import http.client
 import urllib.request
+import zipfile
 from pathlib import Path
 
 from ...errors import FsodError
@@ -18,20 +19,29 @@ def checkpoint_path(url: str) -> Path:
 
 
 def cached_checkpoint(url: str) -> Path:
-    """The cached copy of `url`. A download enters the cache only if it is whole and can be read."""
+    """The cached copy of `url`. A download enters the cache only if it is whole, undamaged and can be read."""
     path = checkpoint_path(url)
     if not path.is_file():
         try:
             with staged(path) as scratch:
                 _fetch(url, scratch, f"Downloading {path.name} (MB)")
                 read_tensors(scratch, "the answer")
-        except (OSError, http.client.HTTPException, FsodError) as error:
+                _check_sums(scratch)
+        except (OSError, http.client.HTTPException, zipfile.BadZipFile, FsodError) as error:
             reason = str(error).split(". ")[0]
             raise FsodError(
                 f"Cannot download {url} to {path.parent}: {reason}. "
                 "Get the file some other way, and pass it with --weights FILE."
             ) from error
     return path
+
+
+def _check_sums(path: Path) -> None:
+    """Detic publishes no hash. A checkpoint is a zip file with a CRC-32 of each tensor, which `torch.load` ignores."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile("a tensor does not match its checksum")
 
 
 def _fetch(url: str, path: Path, description: str) -> None:

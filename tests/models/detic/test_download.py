@@ -57,6 +57,15 @@ def test_a_failure_gives_the_address_and_leaves_nothing(host, tmp_path, answer, 
     assert cached_checkpoint(host.url).read_bytes() == body
 
 
+def test_a_download_with_one_wrong_bit_is_refused(host, tmp_path):
+    body = bytearray(small_checkpoint())
+    body[len(body) // 2] ^= 1
+    host.answers = [(200, body, 0)]
+    with pytest.raises(FsodError, match="checksum"):
+        cached_checkpoint(host.url)
+    assert not list((tmp_path / "weights").iterdir())
+
+
 def test_a_download_is_reused_without_asking_the_host(host, tmp_path):
     host.answers = [(200, small_checkpoint(), 0), (500, b"", 0)]
     assert cached_checkpoint(host.url) == cached_checkpoint(host.url) == tmp_path / "weights" / "detic.pth"
