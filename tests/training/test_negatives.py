@@ -6,10 +6,10 @@ import pytest
 
 from fsod_deploy.training.negatives.assignment import assign_negatives, class_masks
 from fsod_deploy.training.negatives.masks import FederatedDraw, image_counts
-from fsod_deploy.training.negatives.teachers import teacher_thresholds
+from fsod_deploy.training.negatives.teachers import teacher_thresholds, usable_teachers
 from fsod_deploy.training.recipe import make_recipe
 from fsod_deploy.training.sampling import batches, repeat_factors
-from tests.data.support import dataset, detections, sample
+from tests.data.support import dataset, detections, logged, sample
 
 HERE, THERE = [100, 100, 150, 150], [200, 200, 250, 250]
 # The first image has a labelled "a" and is known to lack "d". The second gives the other classes a box.
@@ -95,3 +95,17 @@ def test_frequencies_are_the_full_datas_where_a_split_records_them():
     assert image_counts(
         replace(data, categories=[replace(one, image_count=9) for one in data.categories])
     ).tolist() == [9, 9]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warned"),
+    [
+        ({"negatives": "completed"}, 0),
+        ({"negatives": "completed", "teachers": "zero-shot"}, 1),
+        ({"negatives": "pseudo"}, 1),
+    ],
+)
+def test_a_missing_zero_shot_teacher_is_only_mentioned_where_it_was_wanted(settings, warned):
+    with logged() as messages:
+        assert usable_teachers(make_recipe(settings), zero_shot=False) == []
+    assert len(messages) == warned

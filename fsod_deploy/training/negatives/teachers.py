@@ -30,12 +30,12 @@ def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
     wanted = list(dict.fromkeys(recipe.teachers)) if recipe.has_teachers else []
     if "zero-shot" in wanted and not zero_shot:
         wanted.remove("zero-shot")
-        log.warning(
-            "A classifier that starts from random values is no zero-shot teacher%s. --teacher names another.",
-            ""
-            if wanted or recipe.negatives == "completed"
-            else ", so every unlabelled class is a negative, as with --negatives naive",
-        )
+        completes = recipe.negatives == "completed"
+        if not completes or "teachers" in recipe.model_fields_set:
+            log.warning(
+                "A classifier that starts from random values is no zero-shot teacher%s. --teacher names another.",
+                "" if wanted or completes else ", so every unlabelled class is a negative, as with --negatives naive",
+            )
     return wanted
 
 
