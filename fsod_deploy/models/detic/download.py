@@ -37,7 +37,7 @@ def cached_checkpoint(url: str) -> Path:
 
 
 def _check_sums(path: Path) -> None:
-    """Detic publishes no hash. A checkpoint is a zip file with a CRC-32 of each tensor, which `torch.load` ignores."""
+    """No hash of it is known. A checkpoint is a zip file with a CRC-32 of each tensor, which `torch.load` ignores."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
