@@ -6,7 +6,7 @@ import click
 from _common import data_option, fsod_deploy, out_option
 
 _BASE, _NOVEL = "open,short,mousebite,spur", "spurious copper,pin hole"
-_METHODS = "naive,fed,inverse-fed,pseudo,tfa-linear,tfa-cosine,digeo"
+_METHODS = "naive,fed,inverse-fed,pseudo,tfa-linear,tfa-cosine"
 
 
 @click.command(help=__doc__)
@@ -21,10 +21,10 @@ def main(data: Path, out: Path, seeds: int) -> None:
         flags = "--model", "detic-r18", "--weights", "imagenet", "--negatives", "naive", "--steps", 350
         fsod_deploy("finetune", labels, *flags, "--out", base)
     recipe = "--weights", base, "--config", Path(__file__).with_suffix(".yaml")
-    fsod_deploy(
-        "study", train, test, *recipe, "--seeds", seeds, "--negatives", _METHODS, "--novel", _NOVEL, "--out", study
-    )
-    click.echo((study / "results.md").read_text(encoding="utf-8"))
+    for folder, methods, steps in ((study, _METHODS, 100), (out / "pcb-digeo", "digeo", 300)):
+        options = "--seeds", seeds, "--negatives", methods, "--steps", steps, "--novel", _NOVEL
+        fsod_deploy("study", train, test, *recipe, *options, "--out", folder)
+        click.echo((folder / "results.md").read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":

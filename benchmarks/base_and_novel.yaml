@@ -1,6 +1,5 @@
 # The second stage of base_and_novel.py. The trunk and the cascade's wide layers stay frozen.
 train: classifier,projection,box
-steps: 100
 learning_rate: 1.0e-4
 part_rates: {classifier: 1.0e-2}
 proposals: 64

@@ -89,7 +89,9 @@ def with_fitting_crop(recipe: Recipe, samples: Sequence[Sample], canvas: Canvas)
     wanted = 32 * math.ceil(_CROP_ROOM * np.quantile(np.concatenate(sides), 0.9) / 32)
     crop = max(min(wanted, max(canvas.padded)), _SMALLEST_CROP)
     batch = max(2, round(_SMALLEST_CROPS_PER_STEP * (_SMALLEST_CROP / crop) ** 2))
-    fitting = {"batch_size": batch, "wide_crops": _WIDE_CROPS * (2 * crop <= max(canvas.padded))}
+    # A wide crop shows the objects around a box too, and those without one would be learned as background.
+    wide = recipe.negatives == "completed" and 2 * crop <= max(canvas.padded)
+    fitting = {"batch_size": batch, "wide_crops": _WIDE_CROPS * wide}
     unset = {key: value for key, value in fitting.items() if key not in recipe.model_fields_set}
     return recipe.model_copy(update={"crop": crop} | unset)
 
