@@ -22,13 +22,19 @@ def repeat_factors(samples: Sequence[Sample], num_classes: int, threshold: float
 def box_shares(samples: Sequence[Sample], masks: Sequence[ClassMask]) -> list[NDArray[np.float64]] | None:
     """Each drawn and then found box's share of its class, per image. None if no box was found.
 
-    Crops follow these shares, or the classes that completion finds easily would crowd out the others.
+    Crops follow these shares, or the classes that completion finds easily would crowd out the others. Drawn boxes
+    keep half of their class's share, as only they teach where an object ends.
     """
     if not any(len(mask.found) for mask in masks):
         return None
     classes = [np.append(one.classes[~one.crowd], mask.found.classes) for one, mask in zip(samples, masks, strict=True)]
-    counts = np.bincount(np.concatenate(classes))
-    return [1 / counts[some] for some in classes]
+    kinds = [
+        2 * some + (np.arange(len(some)) >= len(some) - len(mask.found))
+        for some, mask in zip(classes, masks, strict=True)
+    ]
+    counts = np.bincount(np.concatenate(kinds), minlength=2 * np.concatenate(classes).max() + 2)
+    halves = np.count_nonzero(counts.reshape(-1, 2), axis=1)
+    return [1 / (counts[some] * halves[some // 2]) for some in kinds]
 
 
 def batches(factors: NDArray[np.float64], size: int, seed: int) -> Iterator[list[int]]:

@@ -117,6 +117,14 @@ def test_an_untrusted_class_and_a_doubtful_box_are_masked_and_not_trained_on():
     assert (mask.boxes.tolist(), mask.classes.tolist()) == (PLACES[1:], [2, 1])
 
 
+def test_an_unlabelled_image_is_no_negative_for_a_class_that_is_found_nowhere():
+    data = dataset([sample(0, [0], [PLACES[0]]), sample(1, [], [])], NAMES, federated=True)
+    found = [FoundBoxes(), FoundBoxes(np.array(PLACES[1:], float), np.array([1, 2]), np.array([0.9, 0.3]))]
+    pseudo = [replace(mask, negatives=np.ones(3, bool)) for mask in class_masks(data, "pseudo")]
+    shot, unlabelled = Labels(data, 1, pseudo, Round(found, {}, [Trust(10, 9, 8, 0)] * 3)).masks()
+    assert (shot.negatives.tolist(), unlabelled.negatives.tolist()) == ([True] * 3, [False, True, False])
+
+
 @pytest.mark.parametrize(("images_with_one", "low", "high"), [(40, 0.7, 0.8), (2, 0.02, 0.3)])
 def test_the_same_odds_count_for_less_where_a_class_seldom_turns_up(images_with_one, low, high):
     images, classes = torch.arange(images_with_one), torch.zeros(images_with_one, dtype=torch.int64)

@@ -17,6 +17,7 @@ from fsod_deploy.training.losses import LiveLossComputer
 from fsod_deploy.training.negatives.assignment import class_masks
 from fsod_deploy.training.negatives.masks import PseudoLabels, class_mask
 from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.sampling import box_shares
 from tests.data.support import dataset, sample
 
 BOX = [60, 100, 140, 150]
@@ -110,7 +111,9 @@ def test_scale_jitter_zooms_in_and_out_by_up_to_its_factor(painted, crop, width)
 
 
 def test_some_steps_of_small_crops_take_one_wide_crop_at_the_same_scale(painted):
-    recipe = with_fitting_crop(make_recipe({"train": "all"}), [sample(0, [0], [[0, 0, 9, 9]])], DETIC)
+    small = [sample(0, [0], [[0, 0, 9, 9]])]
+    assert not with_fitting_crop(make_recipe({"train": "all"}), small, DETIC).wide_crops  # labels may be missing
+    recipe = with_fitting_crop(make_recipe({"train": "all", "negatives": "completed"}), small, DETIC)
     network = SimpleNamespace(canvas=DETIC, parameters=lambda: iter([torch.zeros(0)]))
     data = dataset([painted], "abc")
     compute, masks = LiveLossComputer(network, data, recipe), class_masks(data, "naive")
@@ -133,3 +136,10 @@ def test_crops_show_a_class_of_one_drawn_box_as_often_as_one_of_many_found(paint
     lefts = np.array([one.view.window[0] for one in inputs])
     assert 150 < ((lefts >= 60) & (lefts <= 100)).sum() < 210
     assert 150 < (lefts >= 350).sum() < 210
+
+
+def test_drawn_boxes_keep_half_of_their_classs_crops():
+    data = dataset([sample(0, [0, 1], [BOX, BOX])], "ab")
+    found = FoundBoxes(np.array([BOX] * 5, float), np.zeros(5, int), np.full(5, 0.9))
+    (shares,) = box_shares(data.samples, [replace(class_masks(data, "pseudo")[0], found=found)])
+    assert shares.tolist() == pytest.approx([0.5, 1, *[0.1] * 5])

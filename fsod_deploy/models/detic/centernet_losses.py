@@ -27,7 +27,10 @@ class CellTargets(NamedTuple):
 
 
 def cell_targets(boxes: Tensor, cells: Cells, confidences: Tensor | float = 1.0) -> CellTargets:
-    """What every cell should say about one image's `boxes` [G, 4]. Each counts as much as its confidence."""
+    """What every cell should say about one image's `boxes` [G, 4].
+
+    Each counts as much as its confidence, and only a drawn one says how large its object is.
+    """
     centres, strides = constant(cells.centres, boxes), constant(cells.strides, boxes)
     if not len(boxes):
         zeros = boxes.new_zeros(len(centres))
@@ -47,10 +50,11 @@ def cell_targets(boxes: Tensor, cells: Cells, confidences: Tensor | float = 1.0)
     distances = torch.cat([place - low, high - place], 2) / stride  # [L, G, 4]
     qualifies = on_level & (steps <= 1) & (distances.amin(2) > 0)
     nearest = remoteness.masked_fill(~qualifies, torch.inf).argmin(1)
+    drawn = (boxes.new_ones(len(boxes)) * confidences) == 1
     return CellTargets(
         heatmap=heatmap.masked_fill(heatmap < _TINY, 0),
         positives=((on_level & (steps == 0)) * confidences).sum(1),
-        regressed=qualifies.any(1),
+        regressed=qualifies.any(1) & drawn[nearest],
         distances=distances[torch.arange(len(centres), device=boxes.device), nearest],
     )
 

@@ -194,15 +194,12 @@ def _stage_losses(
     for (_, boxes), target in zip(sampled, targets, strict=True):
         matches = match(boxes, target, index)
         per_image.append((boxes, target.loss_mask(boxes, matches.labels, matches.confidences), *matches))
-    boxes, loss_mask, labels, gt_boxes, confidences, box_weights = (
-        torch.cat(field) for field in zip(*per_image, strict=True)
-    )
+    boxes, loss_mask, labels, gt_boxes, confidences = (torch.cat(field) for field in zip(*per_image, strict=True))
 
     count, classes = logits.shape
     gt_labels = (labels[:, None] == torch.arange(classes, device=labels.device)) * confidences[:, None]
     logits, gt_labels = adjust(logits, gt_labels)
     loss_cls = nn.functional.binary_cross_entropy_with_logits(logits, gt_labels, loss_mask.float(), reduction="sum")
-    foreground = labels < classes
-    errors = (deltas[foreground] - get_deltas(boxes[foreground], gt_boxes[foreground], index)).abs()
-    loss_box_reg = (errors * box_weights[foreground, None]).sum()
+    drawn = (labels < classes) & (confidences == 1)  # a found box would only teach the finder's own errors
+    loss_box_reg = (deltas[drawn] - get_deltas(boxes[drawn], gt_boxes[drawn], index)).abs().sum()
     return {f"loss_cls_stage{index}": Loss(loss_cls, count), f"loss_box_reg_stage{index}": Loss(loss_box_reg, count)}

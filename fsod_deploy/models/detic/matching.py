@@ -18,17 +18,17 @@ class Matches(NamedTuple):
     labels: Tensor  # [R], from 0 to C
     gt_boxes: Tensor  # [R, 4]
     confidences: Tensor  # [R]
-    box_weights: Tensor  # [R]
 
 
 def match(regions: Tensor, target: Target, stage: int) -> Matches:
     background = len(target.negatives)
     if not len(target.boxes):
-        ones = regions.new_ones(len(regions))
-        return Matches(target.classes.new_full((len(regions),), background), regions, ones, ones)
+        return Matches(target.classes.new_full((len(regions),), background), regions, regions.new_ones(len(regions)))
     iou, nearest = box_iou(regions, target.boxes).max(1)
-    labels = torch.where(iou >= _MATCH_IOU[stage], target.classes[nearest], background)
-    return Matches(labels, target.boxes[nearest], target.confidences[nearest], target.box_weights[nearest])
+    confidences = target.confidences[nearest]
+    # A found box is too inexact to tell the later stages that a better one is background.
+    needed = torch.where(confidences < 1, _MATCH_IOU[0], _MATCH_IOU[stage])
+    return Matches(torch.where(iou >= needed, target.classes[nearest], background), target.boxes[nearest], confidences)
 
 
 def sample(regions: Tensor, target: Target, count: int, generator: torch.Generator) -> Tensor:

@@ -37,13 +37,16 @@ class Labels:
         if not self.last:
             return list(self.pseudo)
         trusted = np.array([one.trusted for one in self.last.trust])
-        masks = []
+        masks, learned = [], np.zeros_like(trusted)
         for mask, found in zip(self.pseudo, self.found(held_out), strict=True):
             used = (found.confidences >= self.needed) & trusted[found.classes]
+            learned[found.classes[used]] = True
             spared = found[~used & (found.confidences >= _DOUBTFUL)]
             boxes, classes = np.concatenate([mask.boxes, spared.boxes]), np.concatenate([mask.classes, spared.classes])
             masks.append(replace(mask, boxes=boxes, classes=classes, found=found[used] if used.any() else mask.found))
-        return masks
+        # Of a class that is found nowhere, the unlabelled images could only teach that it is background.
+        further = [replace(mask, negatives=mask.negatives & learned) for mask in masks[self.labelled :]]
+        return masks[: self.labelled] + further
 
     def estimate(self, folds: Sequence[Sequence[int]]) -> Estimate | None:
         """For the images of `folds`, in order."""

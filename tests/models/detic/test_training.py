@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.centernet_losses import cell_targets, centernet_losses
 from fsod_deploy.models.detic.checkpoint import official_key
-from fsod_deploy.models.detic.matching import sample
+from fsod_deploy.models.detic.matching import match, sample
 from fsod_deploy.models.targets import Target
 
 from . import standins
@@ -190,3 +190,14 @@ def test_no_proposal_is_discouraged_in_the_middle_of_a_doubted_box():
     ignored = replace(target(), ignore_boxes=torch.tensor([[0.0, 0, 24, 24]]), ignore_classes=torch.tensor([0]))
     centernet_losses(heatmap, torch.ones(*heatmap.shape, 4), cells, [ignored])["loss_centernet_agn_neg"].mean.backward()
     assert cells.centres[heatmap.grad[0].numpy() == 0].tolist() == [[12, 12], [8, 8], [16, 16]]
+
+
+def test_a_found_box_teaches_what_an_object_is_and_not_where_it_ends(r18):
+    drawn = target([[10, 10, 50, 50]], [2])
+    found = replace(drawn, found_confidences=torch.tensor([0.9]))
+    for given, placed in ((drawn, True), (found, False)):
+        losses = crop_losses(r18, [given])
+        assert [bool(losses[name]) for name in ("loss_centernet_loc", "loss_box_reg_stage0")] == [placed] * 2
+        assert losses["loss_centernet_agn_pos"] > 0
+    near = torch.tensor([[10.0, 10, 50, 36]])  # an IoU of 0.65
+    assert [match(near, given, stage=2).labels.item() for given in (drawn, found)] == [7, 2]
