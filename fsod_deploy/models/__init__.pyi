@@ -23,14 +23,17 @@ from .identity import first_trunk_key as first_trunk_key
 from .identity import tensors_key as tensors_key
 from .identity import trunk_key as trunk_key
 from .interface import PIXELS as PIXELS
+from .interface import Cut as Cut
 from .interface import Exportable as Exportable
 from .interface import Features as Features
 from .interface import Head as Head
 from .interface import Loss as Loss
 from .interface import Network as Network
+from .interface import Predictions as Predictions
 from .second_look import SecondLook as SecondLook
 from .second_look import distinct_boxes as distinct_boxes
 from .second_look import rescored as rescored
+from .sensitivity import random_projection as random_projection
 from .spec import ClassifierKind as ClassifierKind
 from .spec import NetworkSpec as NetworkSpec
 from .survey import Plan as Plan

@@ -1,6 +1,7 @@
 """Low-rank adapters (LoRA, Hu et al., 2021) on linear layers and convolutions, and folding them into those."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,25 @@ def add_adapters(modules: Iterable[nn.Module], rank: int) -> None:
         dense = isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
         if isinstance(layer, nn.Linear | nn.Conv2d) and dense and min(layer.weight.flatten(1).shape) > rank:
             layer.adapter = Adapter(layer, rank)
+
+
+def keep_outputs(layer: nn.Linear, rows: Tensor) -> None:
+    """Drop the others, of its adapter too."""
+    layer.weight, layer.out_features = _taken(layer.weight, 0, rows), len(rows)
+    if layer.bias is not None:
+        layer.bias = _taken(layer.bias, 0, rows)
+    if isinstance(adapter := getattr(layer, "adapter", None), Adapter):
+        keep_outputs(cast(nn.Linear, adapter.up), rows)
+
+
+def keep_inputs(layer: nn.Linear, columns: Tensor) -> None:
+    layer.weight, layer.in_features = _taken(layer.weight, 1, columns), len(columns)
+    if isinstance(adapter := getattr(layer, "adapter", None), Adapter):
+        keep_inputs(cast(nn.Linear, adapter.down), columns)
+
+
+def _taken(parameter: Tensor, dim: int, index: Tensor) -> nn.Parameter:
+    return nn.Parameter(parameter.detach().index_select(dim, index.to(parameter.device)), parameter.requires_grad)
 
 
 def adapter_parameters(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -33,4 +33,5 @@ def build_network(spec: NetworkSpec, weights: str | None, seed: int = 0) -> "Net
         network = family_of(spec.model).build(spec, weights)
         if spec.adapter_rank:
             add_adapters(network.adaptable(), spec.adapter_rank)
+        network.prune()
     return network.eval().requires_grad_(False)

@@ -68,6 +68,8 @@ class ModelFamily:
     adapter_defaults: Mapping[str, Any] = field(default_factory=dict)
     # What `accurate` changes for such data.
     plan: Callable[[Survey], Plan] = lambda survey: Plan({}, "this model has nothing to choose")
+    # What `fast` tries beside the model as it is. A share under 1 asks for a canvas of about that share of the area.
+    fast_plans: Callable[[Survey, float], list[Plan]] = lambda survey, share: []
     threshold: float  # the score above which a run answers, until held-out labels give a better one
     spec: type[NetworkSpec] = NetworkSpec
     settings: Mapping[str, Setting] = field(default_factory=dict)

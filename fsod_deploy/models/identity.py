@@ -30,6 +30,8 @@ def first_trunk_key(network: Network) -> str:
     """The key under which release 0.1 stored this trunk in a repository."""
     settings = {name: getattr(network.spec, name, value) for name, value in _FIRST_SETTINGS.items()}
     settings |= {"model": network.spec.model, "height": network.canvas.height, "width": network.canvas.width}
+    own = network.spec.trunk_settings(training=False)
+    settings |= {name: own[name] for name in own.keys() - {"tiles"}}  # with a later setting, it is no such trunk
     digest = hashlib.sha256(repr((_TRUNK_REVISION, sorted(settings.items()))).encode())
     for _, tensor in sorted(network.trunk.state_dict().items()):
         digest.update(_bytes(tensor))

@@ -19,6 +19,7 @@ class Survey:
     zero_shot_ap: float | None = None
     trained_ap: float | None = None
     detected_sizes: Sequence[float] = ()  # of that head's answers. Few drawn boxes are larger than the usual object.
+    from_imagenet: bool = False  # only the backbone has weights, so the rest may take any shape
 
     @property
     def median_size(self) -> float:

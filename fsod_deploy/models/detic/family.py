@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from .network import Detic
 
 _OBJECT = 28  # pixels: under this, an object has few cells on the finest level
+_LEAST_OBJECT, _LEAST_SIDE = 24, 256  # the same for `fast`, and the side of its smallest canvas
+_TowerConvs = Annotated[int, Interval(ge=1, le=4)]
+_CascadeStages = Annotated[int, Interval(ge=1, le=3)]
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class DeticSpec(NetworkSpec):
     proposal_candidates: Annotated[int, Ge(1)] = 1024
     proposals: Annotated[int, Ge(1)] = 256
     nms_rounds: Annotated[int, Ge(1)] = 32
+    # The first so many of CenterNet's four convolutions, and of the cascade's three stages.
+    tower_convs: _TowerConvs = 4
+    cascade_stages: _CascadeStages = 3
     # Training keeps `training_proposals` per image, and draws `sampled_boxes` of them at each step.
     sampled_boxes: int = 512
     training_proposals: int = 2000
@@ -65,6 +71,18 @@ def _plan(survey: Survey) -> Plan:
     return Plan(settings, reason)
 
 
+def _fast_plans(survey: Survey, share: float) -> list[Plan]:
+    """The canvas has the images' shape, and shrinks until the usual object is `_LEAST_OBJECT`."""
+    area = min(max((_LEAST_OBJECT / survey.median_size) ** 2, _LEAST_SIDE**2), survey.window[0] * survey.window[1])
+    height, width = survey.canvas(share * area / 32**2, 32)
+    settings: dict[str, Any] = {"size": f"{height}x{width}"}
+    if survey.from_imagenet:  # CenterNet is half of a ResNet-18's trunk
+        settings["tower_convs"] = 2
+    elif survey.unfamiliar:
+        settings["train"] = ADAPTERS
+    return [Plan(settings, "that suits the images and their objects")]
+
+
 def _build(spec: DeticSpec, weights: str | None) -> "Detic":
     from .network import Detic
 
@@ -97,12 +115,15 @@ DETIC = ModelFamily(
     defaults=_defaults,
     adapter_defaults={"part_rates": {ADAPTERS: 3e-4}, "scale_jitter": 1.2, "brightness": 1.3},
     plan=_plan,
+    fast_plans=_fast_plans,
     threshold=0.3,
     spec=DeticSpec,
     settings={
         "proposals": Setting(Annotated[int, Interval(ge=1, le=3840)]),  # TensorRT's TopK stops there
         "proposal_candidates": Setting(Annotated[int, Interval(ge=1, le=3840)]),
         "nms_rounds": Setting(Annotated[int, Interval(ge=1, le=1024)]),
+        "tower_convs": Setting(_TowerConvs),
+        "cascade_stages": Setting(_CascadeStages),
         "sampled_boxes": Setting(Annotated[int, Ge(4)]),
         "training_proposals": Setting(Annotated[int, Ge(1)]),
     },

@@ -1,6 +1,8 @@
 """Detic (Zhou et al., 2022), put together and given its weights."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from ...errors import FsodError
 from ...files import sha256_of
 from ...runtime import Canvas
-from ..interface import BaseWeights, Network
+from ..interface import BaseWeights, Cut, Network, Trained
 from .checkpoint import read_checkpoint
 from .classifier import VECTOR_LENGTH, Classifier
 from .download import cached_checkpoint
@@ -23,11 +25,15 @@ from .trunk import DeticTrunk
 from .variants import VARIANTS
 
 _SIDE = 640
+_LAYERS_PER_CONV = 3  # with its norm and ReLU
+_CUTS = ((64, 3), (64, 2), (32, 1))  # proposals and stages
+_CANDIDATES_PER_PROPOSAL = 4
 
 
 class Detic(Network):
     """`weights` is "official", "imagenet", or the path of a checkpoint in the official layout."""
 
+    spec: DeticSpec
     trunk: DeticTrunk
     head: DeticHead
 
@@ -84,6 +90,28 @@ class Detic(Network):
     def adaptable(self) -> list[nn.Module]:
         return [self.trunk.backbone, self.trunk.pyramid, self.trunk.centernet]
 
+    def prune(self) -> None:
+        centernet, stages = self.trunk.centernet, self.spec.cascade_stages
+        centernet.bbox_tower = centernet.bbox_tower[: _LAYERS_PER_CONV * self.spec.tower_convs]
+        self.head.cascade = self.head.cascade[:stages]
+        self.trunk.limits = self.trunk.limits._replace(
+            candidates=self.spec.proposal_candidates, proposals=self.spec.proposals
+        )
+
+    def cuts(self, images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
+        """Fewer proposals, and then fewer stages. They share this network's parameters."""
+        spec = self.spec
+        for proposals, stages in _CUTS:
+            proposals, stages = min(proposals, spec.proposals), min(stages, spec.cascade_stages)
+            if (proposals, stages) == (spec.proposals, spec.cascade_stages):
+                continue
+            candidates = min(_CANDIDATES_PER_PROPOSAL * proposals, spec.proposal_candidates)
+            spec = replace(spec, proposals=proposals, proposal_candidates=candidates, cascade_stages=stages)
+            twin = copy.deepcopy(self, {id(parameter): parameter for parameter in self.parameters()})
+            twin.spec = spec
+            twin.prune()
+            yield Cut(f"{proposals} proposals, {stages} of {self.spec.cascade_stages} stages", twin)
+
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
         if self.base.source == "imagenet":
             raise FsodError(
@@ -108,7 +136,7 @@ class Detic(Network):
             self.head.classifier.vectors.copy_(torch.from_numpy(rows / lengths))
 
     def task_tensors(self) -> set[str]:
-        return set(self._task_keys)
+        return self.state_dict().keys() & self._task_keys
 
     def class_tensors(self) -> set[str]:
         return set(self.head.classifier.state_dict(prefix="head.classifier."))

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from ruamel.yaml import YAML
 
-from ...errors import ParityError
+from ...errors import FsodError, ParityError
 from .checkpoint import official_tensors, read_checkpoint
 from .download import cached_checkpoint
+from .family import DeticSpec
 from .network import Detic
 from .tensor_files import read_tensors
 from .variants import VARIANTS
@@ -22,6 +23,8 @@ CHECKPOINT, VECTORS = "model.pth", "class_vectors.npy"
 def write_official(network: Detic, names: Sequence[str], folder: Path) -> None:
     """What we do not use of the base checkpoint, such as its mask head, is carried over."""
     model, source, classifier = network.spec.model, network.base.source, network.head.classifier
+    if (network.spec.tower_convs, network.spec.cascade_stages) != (DeticSpec.tower_convs, DeticSpec.cascade_stages):
+        raise FsodError("This run has fewer tower_convs or cascade_stages than Detic's layout. Export it as onnx.")
     own = {key: value for key, value in network.state_dict().items() if key not in network.class_tensors()}
     tensors = {}
     if source != "imagenet":

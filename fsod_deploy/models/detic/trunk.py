@@ -59,12 +59,12 @@ class DeticTrunk(Trunk):
         return self.centernet.agn_hm, self.centernet.bbox_pred
 
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
-        features, _, _ = self._run(pixels, size)
+        features, _, _ = self._run(pixels, size, detach=False)  # INT8 asks how the proposals depend on each layer
         return features
 
     def training_features(self, pixels: Tensor, size: Tensor) -> Features:
         """Adds `training_proposals` (unused rows are zero) and CenterNet's `heatmap` and `distances`."""
-        features, heatmap, distances = self._run(pixels, size)
+        features, heatmap, distances = self._run(pixels, size, detach=True)
         proposals = propose(heatmap.detach(), distances.detach(), _cells(features), self.training_limits)
         return features | {
             "training_proposals": proposals.boxes,
@@ -75,13 +75,12 @@ class DeticTrunk(Trunk):
     def losses(self, features: Features, targets: Sequence[Target]) -> dict[str, Loss]:
         return centernet_losses(features["heatmap"], features["distances"], _cells(features), targets)
 
-    def _run(self, pixels: Tensor, size: Tensor) -> tuple[Features, Tensor, Tensor]:
+    def _run(self, pixels: Tensor, size: Tensor, *, detach: bool) -> tuple[Features, Tensor, Tensor]:
         levels = self.pyramid(self.backbone(normalise(pixels, size)))
         heatmap, distances = self.centernet(levels)
         features = {name: level.float().contiguous() for name, level in zip(POOLED_LEVELS, levels, strict=False)}
-        proposals = propose(
-            heatmap.detach(), distances.detach(), _cells(features), self.limits, static=self.form != "eager"
-        )
+        heat, reach = (heatmap.detach(), distances.detach()) if detach else (heatmap, distances)
+        proposals = propose(heat, reach, _cells(features), self.limits, static=self.form != "eager")
         height, width = size.float().split([1, 1], dim=1)
         features |= {
             "proposals": proposals.boxes,

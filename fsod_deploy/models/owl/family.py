@@ -1,20 +1,26 @@
 """OWL's record. Importing this file loads no torch."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from annotated_types import Interval
+from annotated_types import Interval, Predicate
 
 from ..family import ADAPTERS, Download, ModelFamily, Setting, Sides
 from ..spec import NetworkSpec
-from .plan import plan
+from .plan import fast_plans, plan
 from .variants import VARIANTS
 
 if TYPE_CHECKING:
     from .network import Owl
 
 _Tiles = Annotated[int, Interval(ge=1, le=4)]
+_Positions = Literal["resampled", "cropped"]
+
+
+def _is_hexadecimal(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]+", text))
 
 
 @dataclass(frozen=True)
@@ -22,13 +28,19 @@ class OwlSpec(NetworkSpec):
     # The trunk sees the whole image and, if this is more than 1 x 1, as many overlapping tiles of it.
     tile_rows: _Tiles = 1
     tile_columns: _Tiles = 1
+    # On a smaller canvas, the learned positions are resampled, or those of their top left corner are taken.
+    positions: _Positions = "resampled"
+    # Of a pruned encoder, per attention and MLP: a hexadecimal number with a bit for each head or neuron that stays.
+    kept_units: tuple[Annotated[str, Predicate(_is_hexadecimal)], ...] = ()
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         rows, columns = settings.get("tiles", (self.tile_rows, self.tile_columns))
-        return replace(self, tile_rows=rows, tile_columns=columns)
+        return replace(self, tile_rows=rows, tile_columns=columns, positions=settings.get("positions", self.positions))
 
     def trunk_settings(self, *, training: bool) -> dict[str, Any]:
-        return {"tiles": (self.tile_rows, self.tile_columns)}
+        """Those at their defaults are left out where release 0.1's keys lack them."""
+        cropped = {"positions": self.positions} if self.positions == "cropped" else {}
+        return {"tiles": (self.tile_rows, self.tile_columns), **cropped}
 
 
 def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
@@ -78,8 +90,12 @@ OWL = ModelFamily(
         "brightness": 1.3,
     },
     plan=plan,
+    fast_plans=fast_plans,
     threshold=0.1,
     spec=OwlSpec,
-    settings={"tiles": Setting(Annotated[tuple[_Tiles, _Tiles], Sides()], (1, 1))},
+    settings={
+        "tiles": Setting(Annotated[tuple[_Tiles, _Tiles], Sides()], (1, 1)),
+        "positions": Setting(_Positions, "resampled"),
+    },
     downloads=_downloads,
 )

@@ -1,5 +1,6 @@
 """Where each of OWL's patches lies: in the whole image, and in overlapping tiles of it."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 
@@ -33,6 +34,11 @@ class Grid:
         sides = zip(self.window, self.tiles, strict=True)
         corners = product(*([step * int(side * _TILE_STRIDE) for step in range(count)] for side, count in sides))
         return [(top, left) for top, left in corners] if self.tiles != (1, 1) else []
+
+    def corner_of(self, rows: Tensor) -> Tensor:
+        """Of one row for each cell of a larger square, those of its top left corner that has this grid's cells."""
+        side = math.isqrt(len(rows))
+        return rows.unflatten(0, (side, side))[: self.cells.height, : self.cells.width].flatten(0, 1)
 
     def frames(self) -> Tensor:
         """[R, 4]: for each patch, the x1, y1, x2, y2 on the canvas of the view that it belongs to."""

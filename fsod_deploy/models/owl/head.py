@@ -28,7 +28,7 @@ _BOXES_PER_VIEW = 3
 
 
 class OwlHead(Head):
-    def __init__(self, detector: Any, grid: Grid, classifier: Classifier, *, adapted: bool) -> None:
+    def __init__(self, detector: Any, grid: Grid, classifier: Classifier, *, adapted: bool, cropped: bool) -> None:
         super().__init__()
         self.adapted = adapted
         self.class_head = detector.class_head
@@ -40,7 +40,13 @@ class OwlHead(Head):
         frames = grid.frames()
         views = len(frames) // self.cells
         self.frames = nn.Buffer(frames, persistent=False)
-        self.box_bias = nn.Buffer(detector.compute_box_bias(*grid.cells).repeat(views, 1), persistent=False)
+        bias, extents = detector.compute_box_bias(*grid.cells), frames[:, 2:] - frames[:, :2]
+        if cropped:  # boxes are shares of the model's own square, of which a view is a corner
+            own = detector.config.vision_config.image_size
+            bias = grid.corner_of(detector.compute_box_bias(own // grid.patch, own // grid.patch))
+            extents = extents * own / torch.tensor(grid.window[::-1])
+        self.box_bias = nn.Buffer(bias.repeat(views, 1), persistent=False)
+        self.extents = nn.Buffer(extents, persistent=False)
         self.tiled = nn.Buffer((torch.arange(len(frames)) >= self.cells).float()[:, None], persistent=False)
         # Per patch, the box that its own must stay inside. The image's own edges set no limit.
         margin = _EDGE * (frames[:, 2:] - frames[:, :2])
@@ -145,8 +151,9 @@ class OwlHead(Head):
 
     def _pretrained_heads(self, patches: Tensor, rows: Tensor | None = None) -> Features:
         """What OWL's own layers make of `patches` [..., R, D], or of those `rows` of them. Always in float32."""
-        frames, bias, tiled = (
-            each if rows is None else each[rows] for each in (self.frames, self.box_bias, self.tiled)
+        corner, extent, bias, tiled = (
+            each if rows is None else each[rows]
+            for each in (self.frames[:, :2], self.extents, self.box_bias, self.tiled)
         )
         class_head, box_head = self.class_head, self.box_head
         with torch.autocast(patches.device.type, enabled=False):
@@ -154,7 +161,6 @@ class OwlHead(Head):
             embeddings = class_head.dense0(patches)
             hidden = box_head.gelu(box_head.dense1(box_head.gelu(box_head.dense0(patches))))
             centres, sides = (box_head.dense2(hidden) + bias).sigmoid().split([2, 2], dim=-1)
-            corner, extent = frames[:, :2], frames[:, 2:] - frames[:, :2]
             return {
                 "patches": patches,
                 "embeddings": embeddings / (embeddings.square().sum(dim=-1, keepdim=True).sqrt() + 1e-6),

@@ -1,27 +1,30 @@
 """OWL-ViT and OWLv2, cut into a trunk and a head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from ...data import Size
 from ...errors import FsodError
 from ...runtime import Canvas
-from ..interface import Network
+from ..interface import Cut, Network, Trained
 from .classifier import Classifier
 from .family import OwlSpec
 from .grid import Grid
 from .head import OwlHead
 from .pretrained import Pretrained
+from .pruning import pruned
+from .sublayers import from_text, sublayers_of
 from .trunk import OwlTrunk
 
 _LAST_BLOCKS = 2
 
 
 class Owl(Network):
+    spec: OwlSpec
     trunk: OwlTrunk
     head: OwlHead
 
@@ -35,14 +38,17 @@ class Owl(Network):
             raise FsodError(
                 f"--size {window.height}x{window.width} does not suit {spec.model}. Use multiples of {variant.patch}."
             )
+        cropped = spec.positions == "cropped"
+        if cropped and max(window) > own:
+            raise FsodError(f"Cropped positions reach {own} pixels a side. Give a smaller --size, or resample them.")
         grid = Grid(window, variant.patch, Size(spec.tile_rows, spec.tile_columns))
         self.spec = spec
         self.base = pretrained.base
         self.canvas = Canvas(*grid.canvas, variant.fit, variant.resample)
         self.score_floor = 0.001
-        self.trunk = OwlTrunk(pretrained.towers.vision_model, detector.layer_norm, grid)
+        self.trunk = OwlTrunk(pretrained.towers.vision_model, detector.layer_norm, grid, cropped=cropped)
         classifier = Classifier(spec.classifier, spec.num_classes, *detector.class_head.dense0.weight.shape)
-        self.head = OwlHead(detector, grid, classifier, adapted=bool(spec.adapter_rank))
+        self.head = OwlHead(detector, grid, classifier, adapted=bool(spec.adapter_rank), cropped=cropped)
 
     def parts(self) -> dict[str, list[nn.Parameter]]:
         vision, head = self.trunk.vision, self.head
@@ -60,6 +66,17 @@ class Owl(Network):
     def adaptable(self) -> list[nn.Module]:
         return [self.trunk.vision.encoder, self.head.class_head, self.head.box_head]
 
+    def prune(self) -> None:
+        sublayers, kept = sublayers_of(self.trunk.vision), list(map(from_text, self.spec.kept_units))
+        fitting = [0 <= max(units, default=-1) < one.units for one, units in zip(sublayers, kept, strict=False)]
+        if kept and (len(kept) != len(sublayers) or not all(fitting)):
+            raise FsodError("The run's kept_units do not fit its model. Restore its run.json, or fine-tune again.")
+        for sublayer, units in zip(sublayers, kept, strict=False):
+            sublayer.keep(units)
+
+    def cuts(self, images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
+        return pruned(self, images, trained)
+
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
         return self._pretrained.encode_text(phrases)
 
@@ -74,7 +91,8 @@ class Owl(Network):
 
     def task_tensors(self) -> set[str]:
         own = ("head.classifier.", "head.refiner.", "head.box_offset")
-        return {name for name in self.state_dict() if name.startswith(own)}
+        fitted = ("out_proj.weight", "out_proj.bias", "fc2.weight", "fc2.bias") if self.spec.kept_units else ()
+        return {name for name in self.state_dict() if name.startswith(own) or name.endswith(fitted)}
 
     def class_tensors(self) -> set[str]:
         names: tuple[str, ...] = ("queries", "correction.weight", "offset", "tile_offset", "slope", "rivalry")

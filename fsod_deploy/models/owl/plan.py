@@ -1,4 +1,4 @@
-"""OWL's most accurate settings for a task, within about twenty minutes of two cores."""
+"""OWL's most accurate settings for a task, and its fastest, each within about twenty minutes of two cores."""
 
 from ..family import ADAPTERS
 from ..survey import Plan, Survey
@@ -6,9 +6,11 @@ from .variants import VARIANTS
 
 _FEWEST_PATCHES = 144
 _PATCH_PASSES = 240_000  # patches times views: what adapting may cost
+_FAST_PATCH_PASSES = 160_000  # the cuts take time too
+_WORTH_TRYING = 0.85  # of the model's own canvas
 # An object of under this many patches a side is placed better in a tile.
 _SMALL, _SHARE_OF_SMALL = 2.0, 0.25
-_TINY = 1.0
+_TINY, _LARGE = 1.0, 3.0
 _WIDE = 1.5
 
 
@@ -22,13 +24,37 @@ def plan(survey: Survey) -> Plan:
 
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)  # the usual object then fills one
     if survey.unfamiliar and wanted <= own:
-        height, width = survey.canvas(wanted, patch)
-        steps = round(_PATCH_PASSES * patch**2 / (height * width) / 2, -1)
-        settings = {"train": ADAPTERS, "size": f"{height}x{width}", "steps": int(steps)}
-        return Plan(settings, "the model does not know these classes, and the objects are large enough for that canvas")
+        return _adapted(*survey.canvas(wanted, patch), patch, _PATCH_PASSES)
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
         return Plan({}, "the model knows such objects, and they are large")
     tiles = "2x2"
     if share_under(_TINY) >= _SHARE_OF_SMALL and max(survey.aspect, 1 / survey.aspect) >= _WIDE:
         tiles = "2x3" if survey.aspect > 1 else "3x2"
     return Plan({"tiles": tiles, "max_unlabelled": 0}, f"{small:.0%} of the objects are under {_SMALL:g} patches wide")
+
+
+def fast_plans(survey: Survey, share: float) -> list[Plan]:
+    """Positions are cropped: a frozen trunk keeps far more of its AP with them than with resampled ones."""
+    patch = VARIANTS[survey.model].patch
+    side = min(survey.window) // patch
+
+    def canvas(cells: float) -> tuple[int, int]:
+        height, width = survey.canvas(cells, patch)
+        return min(height, side * patch), min(width, side * patch)
+
+    wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)
+    if survey.unfamiliar and wanted <= side**2:
+        height, width = canvas(share * wanted)
+        settings, reason = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
+        return [Plan(settings | {"positions": "cropped"}, reason)]
+    # Small objects get all the patches that the longer side can have.
+    height, width = canvas(share * min(max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES), side**2))
+    if height * width > _WORTH_TRYING * (side * patch) ** 2:
+        return []
+    return [Plan({"size": f"{height}x{width}", "positions": "cropped"}, "that suits the images and their objects")]
+
+
+def _adapted(height: int, width: int, patch: int, patch_passes: float) -> Plan:
+    steps = round(patch_passes * patch**2 / (height * width) / 2, -1)
+    settings = {"train": ADAPTERS, "size": f"{height}x{width}", "steps": int(steps)}
+    return Plan(settings, "the model does not know these classes, and the objects are large enough for that canvas")

@@ -53,6 +53,10 @@ class Pretrained:
             digest.update(parameter.detach().contiguous().numpy().data)
         self.base = BaseWeights(source, digest.hexdigest(), tensors_key(self.model.parameters()))
 
+    def __deepcopy__(self, memo: object) -> "Pretrained":
+        """Copies of a network share its text encoder."""
+        return self
+
     @torch.no_grad()
     def encode_text(self, phrases: Sequence[str]) -> NDArray[np.float32]:
         tokenizer = self._fetch(transformers.AutoTokenizer)

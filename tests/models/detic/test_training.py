@@ -195,9 +195,9 @@ def test_no_proposal_is_discouraged_in_the_middle_of_a_doubted_box():
 def test_a_found_box_teaches_what_an_object_is_and_not_where_it_ends(r18):
     drawn = target([[10, 10, 50, 50]], [2])
     found = replace(drawn, found_confidences=torch.tensor([0.9]))
-    for given, placed in ((drawn, True), (found, False)):
-        losses = crop_losses(r18, [given])
+    for labels, placed in ((drawn, True), (found, False)):
+        losses = crop_losses(r18, [labels])
         assert [bool(losses[name]) for name in ("loss_centernet_loc", "loss_box_reg_stage0")] == [placed] * 2
         assert losses["loss_centernet_agn_pos"] > 0
     near = torch.tensor([[10.0, 10, 50, 36]])  # an IoU of 0.65
-    assert [match(near, given, stage=2).labels.item() for given in (drawn, found)] == [7, 2]
+    assert [match(near, one, stage=2).labels.item() for one in (drawn, found)] == [7, 2]

@@ -1,0 +1,120 @@
+"""OWL's encoder with only the heads and neurons that one task needs (after Kwon et al., 2022).
+
+Units are ranked by their Fisher information for the task's detections, over their work. What is left of each sublayer
+then learns, by weighted least squares, to give the full encoder's tokens. That needs images, and no labels.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ...progress import track
+from ..interface import Cut, Trained
+from ..sensitivity import random_projection
+from .sublayers import Sublayer, as_text, from_text, sublayers_of
+
+if TYPE_CHECKING:
+    from .network import Owl
+
+_SHARES = (0.8, 0.65, 0.5)  # of the encoder's work
+_MOST_TOKENS = 20_000  # each takes 40 KB
+_RIDGE = 0.05
+_WIDTH_STEPS = 48  # an MLP keeps a multiple of this share of its neurons, which suits the kernels
+# A token's weight in the fit, as a multiple of the mean: the background counts too, and no one object decides.
+_LEAST_WEIGHT, _MOST_WEIGHT = 0.2, 30
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """The full encoder at work. Per sublayer, and then per image."""
+
+    first: list[Tensor]  # each image's tokens, as they enter
+    outputs: list[list[Tensor]]  # in FP16
+    weights: list[list[Tensor]]  # [tokens]: how much an error in those matters
+    information: list[Tensor]  # [units]
+
+
+def pruned(network: "Owl", images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
+    views = len(network.head.frames) // network.head.cells
+    with trained():
+        traced = _trace(network, images[: max(_MOST_TOKENS // (views * network.trunk.length), 1)])
+    for share in _SHARES:
+        yield Cut(f"{share:.0%} of the encoder", _fitted(network, _choose(network, traced, share), traced))
+
+
+def _trace(network: "Owl", images: Sequence[tuple[Tensor, Tensor]]) -> _Traced:
+    trunk, generator = network.trunk, torch.Generator().manual_seed(0)
+    sublayers = sublayers_of(trunk.vision)
+    information = [torch.zeros(sublayer.units) for sublayer in sublayers]
+    traced = _Traced([], [[] for _ in sublayers], [[] for _ in sublayers], information)
+    for pixels, _ in track(images, "Measuring what each head and neuron does"):
+        with torch.enable_grad():
+            tokens, hidden = [trunk.embed(pixels).detach().requires_grad_()], []
+            for sublayer in sublayers:
+                hidden.append(sublayer.hidden(tokens[-1], trunk.length))
+                tokens.append(tokens[-1] + sublayer.output(hidden[-1]))
+            objective = random_projection(network.head(trunk.merge(tokens[-1])), generator)
+            gradients = torch.autograd.grad(objective, [*hidden, *tokens[1:]])
+        traced.first.append(tokens[0].detach())
+        for index, sublayer in enumerate(sublayers):
+            values = hidden[index].detach()
+            # A dropped unit leaves its mean behind, in the bias.
+            effects = ((values - values.mean(dim=0)) * gradients[index]).unflatten(1, (sublayer.units, -1)).sum(dim=2)
+            information[index] += effects.square().sum(dim=0).cpu()
+            traced.outputs[index].append(tokens[index + 1].detach().half())
+            traced.weights[index].append(gradients[len(sublayers) + index].norm(dim=1))
+    return traced
+
+
+def _choose(network: "Owl", traced: _Traced, share: float) -> list[Tensor]:
+    """Each sublayer's units that stay. It keeps at least one."""
+    work = [sublayer.work_per_unit(network.trunk.length) for sublayer in sublayers_of(network.trunk.vision)]
+    worth = [information / each for information, each in zip(traced.information, work, strict=True)]
+    owners = torch.cat([torch.full((len(some),), index) for index, some in enumerate(worth)])
+    owners = owners[torch.cat(worth).argsort(descending=True, stable=True)]
+    spent = torch.tensor(work)[owners].cumsum(dim=0)
+    counts = torch.bincount(owners[spent <= share * spent[-1]], minlength=len(worth)).tolist()
+    kept = []
+    for some, count in zip(worth, counts, strict=True):
+        step = max(len(some) // _WIDTH_STEPS, 1)
+        kept.append(some.topk(min(max(round(count / step), 1) * step, len(some))).indices.sort().values)
+    return kept
+
+
+@torch.no_grad()
+def _fitted(network: "Owl", kept: Sequence[Tensor], traced: _Traced) -> "Owl":
+    twin = copy.deepcopy(network)
+    tokens, length = traced.first, network.trunk.length
+    steps = zip(sublayers_of(twin.trunk.vision), kept, traced.outputs, traced.weights, strict=True)
+    for sublayer, units, wanted, weights in track(steps, "Fitting a smaller encoder", len(kept)):
+        sublayer.keep(units)
+        tokens = _refit(sublayer, tokens, length, torch.cat(wanted).float(), torch.cat(weights))
+    if network.spec.kept_units:  # they are numbered as in the base weights
+        kept = [from_text(text)[units] for text, units in zip(network.spec.kept_units, kept, strict=True)]
+    twin.spec = replace(network.spec, kept_units=tuple(as_text(units.tolist()) for units in kept))
+    return twin
+
+
+def _refit(sublayer: Sublayer, tokens: Sequence[Tensor], length: int, wanted: Tensor, weights: Tensor) -> list[Tensor]:
+    """Move the sublayer's output layer so that `tokens` become `wanted`, and return what they do become."""
+    hidden = torch.cat([sublayer.hidden(each, length) for each in tokens])
+    now = torch.cat(list(tokens)) + sublayer.output(hidden)
+    weights = (weights / weights.mean().clamp(min=1e-20)).clamp(max=_MOST_WEIGHT)[:, None] + _LEAST_WEIGHT
+    change, shift = _ridge(hidden, wanted - now, weights / weights.sum())
+    sublayer.output.weight.add_(change)
+    sublayer.output.bias.add_(shift)
+    return list((now + nn.functional.linear(hidden, change, shift)).split(len(tokens[0])))
+
+
+def _ridge(inputs: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of a linear layer. `weights` [N, 1] add up to 1."""
+    centre, mean, roots = (weights.T @ inputs)[0], (weights.T @ targets)[0], weights.sqrt()
+    rows = (inputs - centre).mul_(roots)
+    gram = rows.T @ rows
+    gram += torch.diag(_RIDGE * (gram.diagonal() + gram.diagonal().mean()) + 1e-12)
+    weight = torch.linalg.solve(gram, rows.T @ ((targets - mean) * roots)).T
+    return weight, mean - weight @ centre
