@@ -24,10 +24,10 @@ def remembered_graphs():
     written = {}
 
     def remembering(write, part):
-        def remembered(writer, path):
+        def remembered(writer, path, floats=()):
             network, digest = writer._network, hashlib.sha256()
             if writer._precision == "int8" or not network.spec.model.startswith("owl"):
-                return write(writer, path)
+                return write(writer, path, floats)
             for tensor in getattr(network, part).state_dict().values():
                 digest.update(tensor.numpy().tobytes())
             key = part, network.spec, network.canvas, writer._candidates, writer._precision, digest.digest()

@@ -1,29 +1,47 @@
 """A network's trunk and head as two ONNX graphs, with a fixed canvas and a free batch axis."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 from onnxscript.rewriter import pattern
 from torch import Tensor, nn
 
 from ..data import ImageSource
-from ..models import PIXELS, Features, Network, best_candidates
+from ..models import PIXELS, Features, Network, Predictions, best_candidates
 from ..progress import log, track
 from ..runs import trunk_inputs
 from ..runtime import CANDIDATE_NAMES, preprocess
-from .precision.conversion import at_precision
+from .precision.conversion import Conversion
+from .precision.sensitivity import float_sets, harms
 
 OPSET = 18
+_SENSITIVITY_STRIDE = 4  # among the calibration images: one costs three passes
 
 _Call = Callable[[nn.Module, Features], Features]
 # ONNX Runtime makes one kernel of a GELU only if it is halved last, which is not the exporter's order.
 _FUSABLE_GELU = pattern.RewriteRule(
     lambda op, x, half, scaled, one: op.Mul(x, op.Mul(half, op.Add(op.Erf(scaled), one))),
     lambda op, x, half, scaled, one: op.Mul(op.Mul(x, op.Add(op.Erf(scaled), one)), half),
+)
+
+
+# An INT8 layer scales and shifts its input, which a norm before it can do in the same pass.
+_SCALED_NORM = pattern.RewriteRule(
+    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.Add(
+        op.Mul(op.LayerNormalization(x, weight, bias, axis=axis, epsilon=epsilon), gain), shift
+    ),
+    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.LayerNormalization(
+        x, op.Mul(weight, gain), op.Add(op.Mul(bias, gain), shift), axis=axis, epsilon=epsilon
+    ),
+    lambda context, weight, gain, shift, **_: all(
+        each.const_value is not None and each.shape == weight.shape for each in (gain, shift)
+    ),
+    remove_nodes=False,  # several layers may read one norm
 )
 
 
@@ -59,31 +77,49 @@ class GraphWriter:
         with torch.no_grad():
             self._features = network.trunk(**self._image)
 
-    def write_trunk(self, path: Path) -> None:
+    def float_sets(self) -> Iterator[frozenset[str]]:
+        """For INT8: ever more layers to keep in float, by their names in the network."""
+        parts = {"trunk": self._trunk, "head": self._head}
+        layers = {f"{part}.{name}": pair for part, one in parts.items() for name, pair in one.integers.items()}
+
+        def detect(pixels: Tensor, size: Tensor) -> Predictions:
+            return self._head.exact(self._trunk.exact(pixels, size) | {PIXELS: pixels})
+
+        images = self._images(self._calibration[::_SENSITIVITY_STRIDE], "Finding the layers that INT8 harms")
+        return float_sets(harms(layers, (partial(detect, *inputs) for inputs in images)))
+
+    def write_trunk(self, path: Path, floats: Collection[str] = ()) -> None:
         log.info("Exporting the trunk.")
-
-        def show(trunk: nn.Module) -> None:
-            for inputs in self._images():
-                trunk(*inputs)
-
-        trunk = at_precision(self._network.trunk, self._precision, self._format, show)
+        trunk = self._trunk.converted([name.removeprefix("trunk.") for name in floats])
         write_graph(trunk, lambda it, image: it(**image), self._image, list(self._features), path)
 
-    def write_head(self, path: Path) -> None:
+    def write_head(self, path: Path, floats: Collection[str] = ()) -> None:
         log.info("Exporting the head.")
 
         def candidates(head: nn.Module, features: Features) -> Features:
             return best_candidates(head(features), self._candidates)
 
-        def show(head: nn.Module) -> None:
-            for pixels, size in self._images():
-                head(self._network.trunk(pixels, size) | {PIXELS: pixels})
-
-        head = at_precision(self._network.head, self._precision, self._format, show)
+        head = self._head.converted([name.removeprefix("head.") for name in floats if name.startswith("head.")])
         write_graph(head, candidates, self._features | {PIXELS: self._image[PIXELS]}, CANDIDATE_NAMES, path)
 
-    def _images(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for image in track(self._calibration, "Calibrating"):
+    @cached_property
+    def _trunk(self) -> Conversion:
+        def show(trunk: nn.Module) -> None:
+            for inputs in self._images(self._calibration, "Calibrating the trunk"):
+                trunk(*inputs)
+
+        return Conversion(self._network.trunk, self._precision, self._format, show)
+
+    @cached_property
+    def _head(self) -> Conversion:
+        def show(head: nn.Module) -> None:
+            for pixels, size in self._images(self._calibration, "Calibrating the head"):
+                head(self._network.trunk(pixels, size) | {PIXELS: pixels})
+
+        return Conversion(self._network.head, self._precision, self._format, show)
+
+    def _images(self, images: Sequence[ImageSource], title: str) -> Iterator[tuple[Tensor, Tensor]]:
+        for image in track(images, title):
             yield trunk_inputs([preprocess(image, self._network.canvas)], torch.device("cpu"))
 
 
@@ -97,6 +133,8 @@ def write_graph(module: nn.Module, call: _Call, inputs: Features, outputs: Seque
             program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
         )
     _FUSABLE_GELU.apply_to_model(exported.model)
+    if _SCALED_NORM.apply_to_model(exported.model):
+        RemoveUnusedNodesPass()(exported.model)
     graph = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape(["batch", *value.shape[1:]])

@@ -23,6 +23,10 @@ Reference = TorchDetector | ExportedDetector
 _UNCHANGED = "The repository is as it was."
 
 
+class Inexact(ParityError):
+    """The export runs, and its detections are too far from the run's."""
+
+
 def check_parity(
     run: Reference, exported: ExportedDetector, images: Sequence[ImageSource], labels: Dataset | None
 ) -> dict[str, Any]:
@@ -49,7 +53,7 @@ def check_parity(
         shares = [agreement([one], [other], limits).share for one, other in zip(expected, found, strict=True)]
         worst = images[int(np.argmin(shares))]
         where = "a generated image" if isinstance(worst, bytes) else worst
-        raise ParityError(
+        raise Inexact(
             f"The export differs from the run, first in {first_difference(run, exported, worst)}. "
             f"{result.matched} of {result.compared} detections match, and {limits.matched:.0%} must (IoU "
             f"{limits.iou}, score within {limits.score}); the worst is {where}. {_UNCHANGED} {_advice(exported)}"
@@ -60,7 +64,7 @@ def check_parity(
     if labels:
         before, after = score(labels, expected).ap, score(labels, found).ap
         if before - after > limits.ap_lost:
-            raise ParityError(
+            raise Inexact(
                 f"The export's detections score {after:.2f} AP on {labels.source}, and the run's {before:.2f}; at "
                 f"most {limits.ap_lost} may be lost. {_UNCHANGED} {_advice(exported)}"
             )

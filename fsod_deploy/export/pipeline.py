@@ -1,35 +1,45 @@
 """One export, from a run to a task in a model repository."""
 
+import copy
 import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from ..data import ImageSource, generated_images, read_dataset
-from ..errors import FsodError
+from ..data import ImageSource, generated_images, listed, read_dataset
+from ..errors import FsodError, ParityError
 from ..evaluation import detect_all, score
-from ..models import choose_device, first_trunk_key, trunk_key
+from ..models import Network, choose_device, first_trunk_key, trunk_key
 from ..progress import log
-from ..runs import SPLIT, TorchDetector, load_network
-from ..runtime import TaskRecord
+from ..runs import SPLIT, Manifest, TorchDetector, load_network
+from ..runtime import TaskRecord, list_tasks
 from ..version import __version__
 from .backends.interface import Exported, TritonBackend
 from .graphs import OPSET, GraphWriter
-from .parity import OWN_IMAGES, check_parity
+from .parity import OWN_IMAGES, Inexact, check_parity
 from .repository.writer import stage_task
 from .request import Request, max_batch_for
 
 # Raise this when the same trunk exports to another graph, so that repositories do not reuse the old one.
 _GRAPH_REVISION = 2
-_CALIBRATION_IMAGES = 12
+_CALIBRATION_IMAGES, _INT8_IMAGES = 12, 12
+_FLOATS = " in float: "
+
+
+class _Attempt(NamedTuple):
+    trunk_key: str
+    floats: frozenset[str] = frozenset()  # the layers that INT8 leaves alone
 
 
 def export_task(request: Request, backend: TritonBackend) -> Exported:
-    manifest, place = request.manifest, choose_device(request.device)
+    """INT8 is tried with ever more layers in float, until it passes the gate."""
+    manifest = request.manifest
     if request.proposals:
         manifest = manifest.model_copy(
             update={"network": manifest.network.with_settings({"proposals": request.proposals})}
@@ -38,6 +48,49 @@ def export_task(request: Request, backend: TritonBackend) -> Exported:
     network = load_network(request.run, manifest)
     graphs = GraphWriter(network, manifest.candidates, request.precision, backend.name, calibration)
     kind = f"int8 {backend.name}" if request.precision == "int8" else request.precision  # their graphs differ
+    key, former = (
+        f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
+        f"{first_trunk_key(network)} {kind} 2",
+    )
+    write = partial(_export, request, manifest, backend, network, graphs, images)
+    if request.precision != "int8":
+        return write(_Attempt(key), [former])
+    tried, refusal = set(), None
+    for attempt in _int8_attempts(request.out, graphs, key, former):
+        if attempt in tried:
+            continue
+        if refusal:
+            log.info("That is too far from the run. Trying again with %d layers in float.", len(attempt.floats))
+        tried.add(attempt)
+        try:
+            return write(attempt, [])
+        except Inexact as error:
+            refusal = error
+    raise ParityError(f"{refusal} Keeping the {len(attempt.floats)} worst layers in float was not enough.")
+
+
+def _int8_attempts(repository: Path, graphs: GraphWriter, key: str, former: str) -> Iterator[_Attempt]:
+    """First the trunks of these weights that the repository has, so that tasks share one. A key names its floats."""
+    for task in list_tasks(repository):
+        start, _, names = task.trunk_key.partition(_FLOATS)
+        if start in (key, former):
+            yield _Attempt(task.trunk_key, frozenset(names.split()))
+    for floats in graphs.float_sets():
+        names = " ".join(sorted(name for name in floats if name.startswith("trunk.")))
+        yield _Attempt(key + (names and _FLOATS + names), floats)
+
+
+def _export(
+    request: Request,
+    manifest: Manifest,
+    backend: TritonBackend,
+    network: Network,
+    graphs: GraphWriter,
+    images: Sequence[ImageSource],
+    attempt: _Attempt,
+    former_trunk_keys: Sequence[str],
+) -> Exported:
+    place, elements = choose_device(request.device), network.trunk.attention_elements()
     with stage_task(
         request.out,
         name=request.name,
@@ -46,11 +99,11 @@ def export_task(request: Request, backend: TritonBackend) -> Exported:
         precision=request.precision,
         canvas=manifest.canvas,
         decoding=manifest.decoding,
-        max_batch=max_batch_for(network.trunk.attention_elements(), request.max_batch, compiled=backend.name != "onnx"),
-        trunk_key=f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
-        former_trunk_keys=[f"{first_trunk_key(network)} {kind} 2"],
-        write_trunk=graphs.write_trunk,
-        write_head=graphs.write_head,
+        max_batch=max_batch_for(elements, request.max_batch, compiled=backend.name != "onnx"),
+        trunk_key=attempt.trunk_key,
+        former_trunk_keys=former_trunk_keys,
+        write_trunk=partial(graphs.write_trunk, floats=attempt.floats),
+        write_head=partial(graphs.write_head, floats=attempt.floats),
         device=request.device,
     ) as task:
         with task.open() as exported:
@@ -59,8 +112,11 @@ def export_task(request: Request, backend: TritonBackend) -> Exported:
                 log.warning(
                     "%s in --format %s is for %s, and is slow here.", request.precision.upper(), backend.name, meant
                 )
-            run = TorchDetector(network.to(place), manifest.decoding, manifest.candidates)
+            # The graphs are written from a network on the CPU, and a further attempt may need it.
+            placed = network if place.type == "cpu" else copy.deepcopy(network).to(place)
+            run = TorchDetector(placed, manifest.decoding, manifest.candidates)
             parity = check_parity(run, exported, images, request.check) | _cost_of_proposals(request, place)
+            parity |= {"float_layers": sorted(attempt.floats)} if request.precision == "int8" else {}
         task.commit(
             {
                 "run": {"name": request.run.resolve().name, "tensors_sha256": manifest.tensors_sha256},
@@ -82,6 +138,8 @@ def exported_task(repository: Path, record: TaskRecord, parity: dict[str, Any]) 
     ]
     if "run_ap" in parity:
         lines[0] += f" AP {parity['export_ap']:.2f}, and the run's is {parity['run_ap']:.2f}."
+    if floats := parity.get("float_layers"):
+        lines.append(f"In float, as INT8 harms them most: {listed(floats)}.")
     if "ap_with_all_proposals" in parity:
         lines.append(f"With all its proposals, the run's AP is {parity['ap_with_all_proposals']:.2f}.")
     lines.append(f"Wrote {path}, version {record.version}. Next: fsod-deploy serve {shlex.quote(str(repository))}")
@@ -100,7 +158,13 @@ def _images(request: Request) -> tuple[list[ImageSource], list[ImageSource]]:
     if not own and not given:
         log.warning("The run's own images are not here, so generated ones stand in. See --check.")
         own = list(generated_images(OWN_IMAGES))
-    checked = given or _spread(own, min(max(len(own), 3), OWN_IMAGES))
+    # INT8's limits allow for chance, and a few images would pass or fail by it.
+    most = (
+        max(min(len(own) - _CALIBRATION_IMAGES, _INT8_IMAGES), OWN_IMAGES)
+        if request.precision == "int8"
+        else OWN_IMAGES
+    )
+    checked = given or _spread(own, min(max(len(own), 3), most))
     others = [image for image in own if image not in checked]
     spare = others if len(others) >= _CALIBRATION_IMAGES else own or given
     return checked, _spread(spare, min(len(spare), _CALIBRATION_IMAGES))

@@ -1,5 +1,7 @@
 """INT8 graphs, run on ONNX Runtime, against the layers that they stand for."""
 
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,16 +11,24 @@ from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
 import fsod_deploy
+from fsod_deploy.export import pipeline
 from fsod_deploy.export.graphs import GraphWriter, write_graph
+from fsod_deploy.export.parity import Inexact
 from fsod_deploy.export.precision.calibration import observe
-from fsod_deploy.export.precision.conversion import at_precision
-from fsod_deploy.export.precision.int8 import FixedLinear, RowWiseLinear
-from fsod_deploy.export.precision.qdq import PairedLinear
-from fsod_deploy.models.interface import Exportable
+from fsod_deploy.export.precision.conversion import Conversion
+from fsod_deploy.export.precision.int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
+from fsod_deploy.export.precision.qdq import PairedConvolution, PairedLinear
+from fsod_deploy.export.precision.sensitivity import Harm, float_sets, harms
+from fsod_deploy.models.interface import Exportable, Predictions
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from fsod_deploy.runtime.preprocessing import preprocess
+from tests.support import run_cli
 from tests.training.support import small_detic
+
+
+def at_precision(*arguments):
+    return Conversion(*arguments).converted()
 
 
 def error(found, exact):
@@ -126,7 +136,9 @@ def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(
     task = fsod_deploy.export(tiny_run, tmp_path, precision="int8", device="cpu")
     fsod_deploy.export(train(seed=1), tmp_path, name="second", precision="int8", device="cpu")
     (trunk,) = tmp_path.glob("trunk-*/1/model.onnx")
-    assert sum(node.op_type.startswith("MatMulInteger") for node in onnx.load(trunk).graph.node) == 1 + 3 * 6
+    floats = json.loads((task / "1" / "provenance.json").read_text())["parity"]["float_layers"]
+    kinds = [node.op_type for node in onnx.load(trunk).graph.node]
+    assert sum(kind.startswith("MatMulInteger") for kind in kinds) == 1 + 3 * 6 - len(floats)
     image = workbench.parent / "images" / "test-00.jpg"
     with fsod_deploy.load(task, device="cpu") as detector:
         together = detector.predict_batch([np.full((9, 9, 3), 255, np.uint8), image], 0)[1]
@@ -150,3 +162,65 @@ def test_detics_graphs_stay_close_at_any_batch_size(train, workbench, tmp_path):
     alone = head.run({name: tensor[1:].numpy() for name, tensor in features.items()})
     assert error(together["candidate_scores"][:, 0], network.head(features).scores.amax((1, 2))) < 0.05
     np.testing.assert_allclose(together["candidate_boxes"][1:], alone["candidate_boxes"], atol=0.01)
+
+
+@pytest.mark.parametrize("form", [QuantisedConvolution, PairedConvolution])
+@torch.no_grad()
+def test_a_convolutions_simulation_is_what_its_graph_computes(tmp_path, form):
+    torch.manual_seed(0)
+    (layer, *_), values = convolution()
+    stand_in = form(layer, observe([layer], lambda: layer(values))[layer])
+    found = in_a_graph(stand_in, values, tmp_path)
+    assert error(found, stand_in.simulate(values)) < error(found, layer(values)) / 3
+
+
+@torch.no_grad()
+def test_a_norm_does_the_scaling_for_the_layer_behind_it(tmp_path):
+    torch.manual_seed(0)
+    module, values = Layers(nn.LayerNorm(64), nn.Linear(64, 8)), torch.randn(2, 50, 64)
+    for parameter in module[0].parameters():
+        parameter.uniform_(0.5, 2)
+    converted = at_precision(module, "int8", "onnx", lambda it: it(values))
+    assert error(in_a_graph(converted, values, tmp_path), converted[1].simulate(module[0](values))) < 1e-3
+    nodes = {node.op_type: node for node in onnx.load(tmp_path / "model.onnx").graph.node}
+    assert nodes["QuantizeLinear"].input[0] == nodes["LayerNormalization"].output[0]
+
+
+def test_a_layers_harm_is_its_error_in_what_is_confident():
+    layers = {name: nn.Linear(4, 1).requires_grad_(False) for name in ("sure", "doubtful", "unused")}
+    values = torch.zeros(1, 9, 4)
+
+    class Off:
+        def __init__(self, layer):
+            self.simulate = lambda rows: layer.forward(rows) + 0.1
+
+    def detect():
+        logits = [layers[name](values) - layers[name].bias + shift for name, shift in (("sure", 0), ("doubtful", -9))]
+        return Predictions(torch.zeros(1, 9, 4), torch.cat(logits, dim=2).sigmoid(), None)
+
+    found = harms({name: (layer, Off(layer)) for name, layer in layers.items()}, [detect])
+    assert found["sure"].error == pytest.approx(9 * (0.1 * 0.25) ** 2 / 0.5)
+    assert found["sure"].error > 500 * found["doubtful"].error > found["unused"].error == 0
+
+
+def test_the_layers_with_most_error_for_their_work_go_to_float_first_and_never_all():
+    found = {"a": Harm(60, 2), "b": Harm(21, 20), "c": Harm(12, 20), "d": Harm(6, 28), "e": Harm(1, 30)}
+    assert ["".join(sorted(floats)) for floats in float_sets(found)] == ["a", "ab", "abc", "abcd"]
+    assert list(float_sets({"only": Harm(1, 1)})) == [frozenset()]
+
+
+def test_a_refused_export_is_tried_again_with_more_in_float_and_says_which(tiny_run, tmp_path, monkeypatch):
+    check, integers = pipeline.check_parity, []
+
+    def refusing_once(run, exported, *rest):
+        graph = onnx.load(exported.trunk._session._model_path).graph
+        integers.append(sum(node.op_type.startswith("MatMulInteger") for node in graph.node))
+        if len(integers) == 1:
+            raise Inexact("Too far.")
+        return check(run, exported, *rest)
+
+    monkeypatch.setattr(pipeline, "check_parity", refusing_once)
+    result = run_cli("export", tiny_run.path, "--out", tmp_path, "--precision", "int8", "--device", "cpu")
+    assert integers[0] > integers[1] > 0
+    assert "In float, as INT8 harms them most: trunk." in result.stdout
+    assert len(list(tmp_path.glob("trunk-*"))) == 1

@@ -1,7 +1,7 @@
 """A copy of a trunk or a head whose layers export in another precision."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import pairwise
 
 import torch
@@ -22,29 +22,43 @@ _LEAST_CHANNELS = 16
 _LEAST_PATCH = 16
 
 
-def at_precision(module: Exportable, precision: str, format: str, show: Callable[[nn.Module], object]) -> Exportable:
+class Conversion:
     """`module` does not change, and lends the tensors that stay FP32. `show` runs its copy on some images."""
-    twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()}).eval()
-    floats, half_outputs = set(twin.float_layers()), set(twin.half_output_layers())
-    _fold_norms(twin)
-    for parent, name, layer in _layers(twin):
-        if isinstance(layer, nn.Conv2d) and layer not in floats and _is_patch_embedding(layer):
-            setattr(parent, name, _Patchwise(layer))
-    layers = [(parent, name, layer) for parent, name, layer in _layers(twin) if layer not in floats]
-    fixed = [layer for *_, layer in layers if precision == "int8" and _suits_integers(layer)]
-    seen = observe(fixed, lambda: show(twin)) if fixed else {}
-    for parent, name, layer in layers:
-        if precision == "fp16":
-            setattr(parent, name, Halved(layer, half_output=layer in half_outputs))
-        elif precision == "int8":
-            setattr(parent, name, (_for_onnx_runtime if format == "onnx" else _for_tensorrt)(layer, seen.get(layer)))
-    return twin.in_form("onnx_cpu" if (precision, format) == ("int8", "onnx") else "onnx")
+
+    def __init__(self, module: Exportable, precision: str, format: str, show: Callable[[nn.Module], object]) -> None:
+        self._precision, self._format = precision, format
+        self.exact = twin = _copy(module).eval()
+        """What it computes in FP32, with the layers that the conversion replaces."""
+        floats = set(twin.float_layers())
+        _fold_norms(twin)
+        for name, layer in _layers(twin).items():
+            if isinstance(layer, nn.Conv2d) and layer not in floats and _is_patch_embedding(layer):
+                twin.set_submodule(name, _Patchwise(layer))
+        self._layers = {name: layer for name, layer in _layers(twin).items() if layer not in floats}
+        fixed = {name: layer for name, layer in self._layers.items() if precision == "int8" and _suits_integers(layer)}
+        seen = observe(fixed.values(), lambda: show(twin)) if fixed else {}
+        convert = _for_onnx_runtime if format == "onnx" else _for_tensorrt
+        stand_ins = {name: convert(layer, seen[layer]) for name, layer in fixed.items() if layer in seen}
+        self.integers = {name: (fixed[name], stand_in) for name, stand_in in stand_ins.items() if stand_in}
+        """By name: the layers of `exact` that can be in integers, and their stand-ins."""
+
+    def converted(self, floats: Collection[str] = ()) -> Exportable:
+        """The layers named in `floats` are not in integers: they are FP32 for a CPU, and FP16 for TensorRT."""
+        twin, halves = _copy(self.exact), set(self.exact.half_output_layers())
+        for name, layer in self._layers.items():
+            if name in self.integers and name not in floats:
+                twin.set_submodule(name, self.integers[name][1])
+            elif self._precision == "fp16" or (self._precision == "int8" and self._format != "onnx"):
+                twin.set_submodule(name, Halved(layer, half_output=self._precision == "fp16" and layer in halves))
+        return twin.in_form("onnx_cpu" if (self._precision, self._format) == ("int8", "onnx") else "onnx")
 
 
-def _layers(module: nn.Module) -> list[tuple[nn.Module, str, nn.Linear | nn.Conv2d]]:
-    """Each convolution and linear layer, after its parent and its name there."""
-    children = ((parent, *child) for parent in module.modules() for child in parent.named_children())
-    return [(parent, name, layer) for parent, name, layer in children if isinstance(layer, nn.Linear | nn.Conv2d)]
+def _copy(module: Exportable) -> Exportable:
+    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+
+
+def _layers(module: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
+    return {name: layer for name, layer in module.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)}
 
 
 def _suits_integers(layer: nn.Linear | nn.Conv2d) -> bool:
@@ -58,22 +72,18 @@ def _error(stand_in: FixedLinear | RowWiseLinear | PairedLinear, layer: nn.Modul
     return float((stand_in.simulate(rows) - exact).norm() / exact.norm().clamp(min=1e-12))
 
 
-def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
-    if seen is None:
-        return layer
+def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | None:
     if isinstance(layer, nn.Conv2d):
         return QuantisedConvolution(layer, seen)
     fixed, row_wise = FixedLinear(layer, seen), RowWiseLinear(layer)
     return fixed if _error(fixed, layer, seen) <= max(_error(row_wise, layer, seen), _MOST_ERROR) else row_wise
 
 
-def _for_tensorrt(layer: nn.Linear | nn.Conv2d, seen: Seen | None) -> nn.Module:
-    if seen is None:
-        return Halved(layer)
+def _for_tensorrt(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | None:
     if isinstance(layer, nn.Conv2d):
         return PairedConvolution(layer, seen)
     paired = PairedLinear(layer, seen)
-    return paired if _error(paired, layer, seen) <= _MOST_ERROR else Halved(layer)
+    return paired if _error(paired, layer, seen) <= _MOST_ERROR else None
 
 
 def _fold_norms(module: nn.Module) -> None:

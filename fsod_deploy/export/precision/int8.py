@@ -54,8 +54,8 @@ class RowWiseLinear(nn.Module):
         return self._scaled(product.float(), lowest, steps).reshape(-1, *values.shape[1:-1], len(self.bias))
 
     def simulate(self, values: Tensor) -> Tensor:
-        rows, lowest, steps = self._ranged(values)
-        return self._scaled((rows / steps).round() @ self.weight.float(), lowest, steps)
+        rows, lowest, steps = self._ranged(values.flatten(0, -2))
+        return self._scaled((rows / steps).round() @ self.weight.float(), lowest, steps).unflatten(0, values.shape[:-1])
 
     def _ranged(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         lowest = rows.amin(dim=1, keepdim=True)
@@ -106,6 +106,16 @@ class QuantisedConvolution(nn.Module):
         settings = {"strides": layer.stride, "pads": layer.padding * 2, "dilations": layer.dilation}
         integers = symbolic("QLinearConv", operands, settings, dtype=torch.uint8, shape=layer(values).shape)
         return dequantise(integers, *self._output)
+
+    def simulate(self, values: Tensor) -> Tensor:
+        layer: Any = self._layer
+        weight, steps, _ = self._weight
+        operands = _rounded(values, *self._input), weight * steps[:, None, None, None], bias_of(layer)
+        return _rounded(nn.functional.conv2d(*operands, layer.stride, layer.padding, layer.dilation), *self._output)
+
+
+def _rounded(values: Tensor, step: Tensor, zero: Tensor) -> Tensor:
+    return (((values / step).round() + zero).clamp(0, _LARGEST_INPUT) - zero) * step
 
 
 def _unsigned(lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:

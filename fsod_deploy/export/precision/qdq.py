@@ -41,6 +41,11 @@ class PairedConvolution(_Paired):
     def forward(self, values: Tensor) -> Tensor:
         return nn.functional.conv2d(*self._operands(values), self.bias, *self._settings)
 
+    def simulate(self, values: Tensor) -> Tensor:
+        rounded = (values / self.step).round().clamp(-_LARGEST - 1, _LARGEST) * self.step
+        weight = self.weight * self.weight_steps[:, None, None, None]
+        return nn.functional.conv2d(rounded, weight, self.bias, *self._settings)
+
 
 class PairedLinear(_Paired):
     def __init__(self, layer: nn.Linear, seen: Seen) -> None:
