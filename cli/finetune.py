@@ -1,6 +1,6 @@
 """fsod-deploy finetune"""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,11 +75,24 @@ def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
         start = f"{metrics['before']['ap']:.1f} before and " if metrics["before"] else ""
         click.echo(f"AP {start}{metrics['after']['ap']:.1f} after, {_SOURCES[metrics['measured_on']]}.")
     click.echo(f"{metrics['expected_basis']}\n{metrics['expected_advice']}")
+    if cuts := metrics.get("cuts") if gains else None:
+        _print_cuts(cuts, metrics["timed_on"])
     for line in _choices(metrics) if gains else ():
         click.echo(line)
     if (run.path / "report.html").is_file():
         click.echo(f"Open {out / 'report.html'} to see where it fails, and what to label next.")
-    click.echo(f"Wrote {out}. Next: fsod-deploy export {shlex.quote(str(out))} --out model_repository")
+    precision = f" --precision {metrics['timed_on'].split()[0].lower()}" if "timed_on" in metrics else ""
+    click.echo(f"Wrote {out}. Next: fsod-deploy export {shlex.quote(str(out))} --out model_repository{precision}")
+
+
+def _print_cuts(cuts: Sequence[Mapping[str, Any]], timed_on: str) -> None:
+    click.echo()
+    rows = [(one["name"], one["ap"], one["milliseconds"], one["gigaflops"], "chosen" * one["chosen"]) for one in cuts]
+    print_table(("Candidate", "Held-out AP", "ms", "GFLOP", ""), rows)
+    click.echo(
+        f"\nTimes are from a file to its boxes, in {timed_on}, without a server. The APs are from before the last "
+        "training and rest on few boxes: they compare the candidates, and do not tell the AP on new images."
+    )
 
 
 def _choices(metrics: Mapping[str, Any]) -> Iterator[str]:

@@ -52,7 +52,13 @@ _OPTIONS = (
     click.option(
         "--devices", type=click.IntRange(min=1), metavar="N", help="Train on N GPUs. [default: 1, or torchrun's]"
     ),
-    click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe, or accurate. Flags override it."),
+    click.option("--config", type=PATH, metavar="FILE", help="A YAML recipe, accurate or fast. Flags override it."),
+    click.option(
+        "--max-latency",
+        type=click.FloatRange(min=0, min_open=True),
+        metavar="MS",
+        help="Cut the network, and take the most accurate cut that answers in this time here.",
+    ),
 )
 
 

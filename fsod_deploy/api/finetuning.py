@@ -1,6 +1,7 @@
 """Fine-tuning a detector, and comparing ways to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ def finetune(
         data: An annotation file, a dataset's folder or a `Dataset`.
         out: The run's folder.
         images: The images' folder, if they are not beside the labels.
-        config: A recipe file, or the name of one of the project's, such as "accurate".
+        config: A recipe file, or the name of one of the project's, such as "accurate" or "fast".
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
         devices: How many processes train together, each on its own GPU. By default 1, or torchrun's number.
         overwrite: Whether to replace an existing run.
@@ -41,7 +42,7 @@ def finetune(
 
     folder = as_path(out, "out")
     settings, dataset, validation = _read(as_data(data), images, config, settings, own_validation=True)
-    return train(plan(dataset, validation, folder, settings, device, overwrite, devices))
+    return train(replace(plan(dataset, validation, folder, settings, device, overwrite, devices), timer=_latency))
 
 
 def study(
@@ -84,11 +85,17 @@ def study(
     settings, train, validation = _read(given, images, config, settings, own_validation=False)
     test = read_further(as_data(test_data, "test_data"), optional_path(images), "test")
     test = make_recipe(settings).label_mapping.apply(test)
-    work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices)
+    work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices, _latency)
     runs = work.run(counts, as_int(seeds, "seeds"), methods, best_split)
     results = StudyResults(runs, "naive" if "naive" in methods else methods[0])
     results.write(folder)
     return results
+
+
+def _latency(*arguments: Any) -> tuple[float, str]:
+    from ..export import served_latency
+
+    return served_latency(*arguments)
 
 
 def _read(

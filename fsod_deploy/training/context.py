@@ -80,7 +80,9 @@ class Context:
         if recipe.steps:
             recipe = with_fitting_crop(recipe, self.shots.samples, start.network.canvas)
         if recipe.bf16 is None:
-            recipe = recipe.model_copy(update={"bf16": (recipe.adapts or recipe.search) and has_bf16(self.device)})
+            recipe = recipe.model_copy(
+                update={"bf16": (recipe.adapts or recipe.search or recipe.cuts) and has_bf16(self.device)}
+            )
         earlier = start.thresholds if recipe.threshold is None else {}
         thresholds = tuple(earlier.get(name, recipe.default_threshold) for name in names)
         overlapping = tuple(sorted({*overlapping_classes(self.shots, recipe.nms_iou), *start.overlapping}))

@@ -16,6 +16,8 @@ from .completion.labels import Labels
 from .context import Context
 from .cost import gigaflops
 from .distillation import as_student
+from .fast.choosing import fastest
+from .fast.trials import Trial
 from .job import Job
 from .launch import launch
 from .loop import Diverged
@@ -24,7 +26,7 @@ from .preparation import Ready, as_set, completed_labels, searched
 from .search import advice
 from .second_look.trial import try_second_look
 from .selection import ZERO_SHOT, Selection, train_and_select
-from .self_training import train_in_stages
+from .self_training import last_stage, train_in_stages
 from .state import load_state, state_of
 from .trainer import Trainer
 
@@ -56,7 +58,8 @@ def _train(context: Context) -> Outcome:
             log.warning("This classifier starts from random values, so with --steps 0 its answers are random.")
         return Outcome(trainer, trainer.decoding, {"steps": 0, "trained": []})
 
-    ready = searched(context) if job.recipe.search else as_set(context, job.settings)
+    trial = fastest(context) if job.recipe.cuts else None
+    ready = trial.ready if trial else searched(context) if job.recipe.search else as_set(context, job.settings)
     trainer = ready.trainer
     _warn_of_empty_classes(trainer)
     if trainer.recipe.bf16 and context.device.type == "cpu":
@@ -65,26 +68,29 @@ def _train(context: Context) -> Outcome:
         trainer, trainer.decoding, ready.metrics | {"trained": list(trainer.recipe.parts)}, ready.negatives
     )
     try:
-        trainer, selection, labels = _fit(context, ready)
+        trainer, selection, labels = _fit(context, ready, trial)
     except Diverged as error:
         raise _rescued(context, outcome, error) from None
     load_state(trainer.network, selection.state)
     outcome = replace(outcome, trainer=trainer)
     if job.recipe.search or job.recipe.second_look:
         outcome, selection = _with_second_look(context, outcome, selection, labels)
-    elif "proposal_recall" in outcome.metrics and not job.settings.keys() & {"size", "tiles", "train"}:
+    elif "proposal_recall" in outcome.metrics and not trial and not job.settings.keys() & {"size", "tiles", "train"}:
         before = selection.metrics[ZERO_SHOT].ap if ZERO_SHOT in selection.metrics else None
         if hint := advice(trainer, outcome.metrics["proposal_recall"], before, selection.metrics[selection.chosen].ap):
             outcome.metrics["advice"] = hint
     return with_selection(outcome, selection, labels)
 
 
-def _fit(context: Context, ready: Ready) -> tuple[Trainer, Selection, Labels]:
+def _fit(context: Context, ready: Ready, trial: Trial | None) -> tuple[Trainer, Selection, Labels]:
+    """A `trial` has completed the labels, and has done all but the last stage of training a trunk."""
     trainer, labels, validation = ready.trainer, ready.labels, context.job.validation
+    if trial and trial.staged:
+        return trainer, last_stage(trainer, replace(trial.staged, start={}), validation), labels
     if trainer.recipe.trains_trunk and trainer.recipe.negatives == "completed":
         return trainer, *train_in_stages(trainer, labels, context.naming_crops, validation)
     if not trainer.recipe.trains_trunk:
-        labels = completed_labels(context, ready)
+        labels = labels if trial else completed_labels(context, ready)
         found = sum(len(mask.found) for mask in labels.masks())
         if found >= _PLENTY * sum(trainer.shots.box_counts()) and "hflip" not in context.job.settings:
             trainer = trainer.with_recipe(hflip=False)

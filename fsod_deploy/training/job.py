@@ -24,6 +24,7 @@ from ..evaluation import check_scorable, compare_classes
 from ..models import DINOV2
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
+from .fast.points import Timer
 from .recipe import REST, Recipe, make_recipe, read_settings, with_current_keys
 
 
@@ -38,6 +39,7 @@ class Job:
     overwrite: bool
     devices: int | None = None  # processes to train in; None leaves that to torchrun
     unlabelled: tuple[Sample, ...] = ()
+    timer: Timer | None = None  # for a recipe that cuts. Exporting lies above training, so the caller lends it.
 
 
 def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +50,7 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
     weights = settings.get("weights")
     if isinstance(weights, str | os.PathLike) and is_run(Path(weights)):
         earlier = read_manifest(Path(weights))
-        if from_file.get("search") and not flags.get("model"):  # its model is only where a search starts
+        if (from_file.get("search") or from_file.get("cut")) and not flags.get("model"):  # its model is only a start
             settings.pop("model", None)
         settings = {
             "model": earlier.network.model,

@@ -209,7 +209,8 @@ def _fingerprint(
 ) -> str:
     network, tensors = compute.network, compute.network.state_dict()
     task = tensors_key(tensors[name] for name in network.task_tensors() | trained_parameters(network).keys())
-    digest = hashlib.sha256(f"{compute.recipe!r} {network.base} {task} {steps} {sorted(stops)}".encode())
+    recipe = compute.recipe.model_copy(update={"max_latency": None})  # so that another limit reuses this training
+    digest = hashlib.sha256(f"{recipe!r} {network.spec} {network.base} {task} {steps} {sorted(stops)}".encode())
     for image in images:
         sample = compute.dataset.samples[image]
         digest.update(f"{sample.id!r} {sample.path.stat().st_mtime_ns}".encode())

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..models import Plan
+from ..models import Plan, Survey
 from ..progress import log
 from .completion.labels import Labels
 from .context import Context
@@ -31,10 +31,7 @@ def as_set(context: Context, settings: Mapping[str, Any]) -> Ready:
     recipe, metrics = make_recipe(settings), {}
     if recipe.trains_trunk and recipe.negatives == "completed" and recipe.weights != "imagenet":
         scout = _ready(context, context.trainer(scout_settings(settings)))
-        labels = completed_labels(context, scout)
-        trainer = context.trainer(settings)
-        trainer.cache_images(trainer.surveyed, "Trunk features")
-        return Ready(trainer, labels, scout.negatives, {"prompts": trainer.settle(context.job.validation)})
+        return on_labels_of(context, settings, replace(scout, labels=completed_labels(context, scout)))
     trainer = context.trainer(settings)
     if not recipe.trains_trunk:
         recall = trainer.proposal_recall()
@@ -48,31 +45,44 @@ def as_set(context: Context, settings: Mapping[str, Any]) -> Ready:
     return replace(ready, metrics=metrics | ready.metrics)
 
 
+def on_labels_of(context: Context, settings: Mapping[str, Any], other: Ready) -> Ready:
+    trainer = context.trainer(settings)
+    trainer.cache_images(trainer.surveyed, "Trunk features")
+    return Ready(trainer, other.labels, other.negatives, {"prompts": trainer.settle(context.job.validation)})
+
+
+def scouted(context: Context, plan: Plan | None = None) -> tuple[Trainer, Survey, str | None, float]:
+    """A head on the frozen trunk, what it shows, why the trunk is blind if it is, and its proposals' recall."""
+    settings = (plan.settings if plan else {}) | scout_settings(context.job.settings) | {"max_unlabelled": 0}
+    trainer = context.trainer(settings)
+    recall = trainer.proposal_recall()
+    survey = measured_survey(trainer, _ready(context, trainer).labels)
+    return trainer, survey, blindness(survey, recall), recall
+
+
+def under(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the user set stays as it is, but for a model that the plan replaces, with its own settings."""
+    if "model" not in plan.settings:
+        return plan.settings | dict(given)
+    own = {*make_recipe(given).family.settings, "prompts", "class_vectors", "model"}
+    return plan.settings | {key: value for key, value in given.items() if key not in own}
+
+
 def searched(context: Context) -> Ready:
-    """What the user set stays as it is, but for a model that is blind to the objects, with its own settings."""
-    given, recipe = context.job.settings, context.job.recipe
-    trainer = context.trainer(given if recipe.weights == "imagenet" else scout_settings(given) | {"max_unlabelled": 0})
-    figures = {"default_gigaflops": gigaflops(trainer.network, context.shots.samples[0])}
+    given, recipe, figures = context.job.settings, context.job.recipe, {}
     if recipe.weights == "imagenet":
+        trainer = context.trainer(given)
         plan = recipe.family.plan(survey_of(trainer))
         plan = Plan(plan.settings | {"negatives": "completed"}, plan.reason)
     else:
-        figures["proposal_recall"] = round(recall := trainer.proposal_recall(), 4)
-        survey = measured_survey(trainer, _ready(context, trainer).labels)
-        plan, blind = recipe.family.plan(survey), blindness(survey, recall)
+        trainer, survey, blind, recall = scouted(context)
+        plan, figures["proposal_recall"] = recipe.family.plan(survey), round(recall, 4)
         if blind and plan.settings and "train" not in plan.settings:  # the objects may only be too small
-            trainer = context.trainer(plan.settings | scout_settings(given) | {"max_unlabelled": 0})
-            recall = trainer.proposal_recall()
-            blind = blindness(measured_survey(trainer, _ready(context, trainer).labels), recall)
+            blind = scouted(context, plan)[2]
         plan = fallback_plan(recipe, blind) if blind else plan
+    figures["default_gigaflops"] = gigaflops(trainer.network, context.shots.samples[0])
     chosen = {key: value for key, value in plan.settings.items() if key not in given or key == "model"}
-    settings = {**given, **chosen}
-    if "model" in chosen:
-        settings = {
-            key: value
-            for key, value in settings.items()
-            if key not in {*recipe.family.settings, "prompts", "class_vectors"}
-        }
+    settings = under(plan, given)
     said = ", ".join(f"{key}: {value}" for key, value in chosen.items()) or "the model's own settings"
     choice = f"Chose {said}, because {plan.reason}."
     (log.warning if "model" in chosen else log.info)(choice)

@@ -121,6 +121,8 @@ class Recipe(BaseModel):
 
     # Selection
     search: bool = False
+    cut: bool = False
+    max_latency: Rate | None = None  # milliseconds
     fallback: Text | None = None
     folds: int = Field(2, ge=0, le=10)
     val: Text | None = None
@@ -149,6 +151,11 @@ class Recipe(BaseModel):
                 raise ValueError(
                     f"{self.model} has no part {part!r}. --train takes any of {', '.join(parts)}, or all or auto alone"
                 )
+        if self.cuts and (self.search or self.second_look or self.self_distillation or self.steps < 2):
+            raise ValueError(
+                "fast and max_latency go with none of search (as in accurate), second_look, self_distillation, or "
+                "fewer than 2 steps. Leave one of them out"
+            )
         if self.folds == 1:
             raise ValueError("folds is 1. Cross-validation needs 2 or more; 0 turns it off")
         if (self.teacher_votes or 1) > len(self.teachers):
@@ -193,6 +200,10 @@ class Recipe(BaseModel):
     @property
     def default_threshold(self) -> float:
         return self.family.threshold if self.threshold is None else self.threshold
+
+    @property
+    def cuts(self) -> bool:
+        return self.cut or self.max_latency is not None
 
     @property
     def adapts(self) -> bool:

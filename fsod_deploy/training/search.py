@@ -22,7 +22,7 @@ LOW_RECALL = 0.4
 _LOW_AP = 5.0
 # What says how a trunk is trained, or on which canvas. A scout does without them.
 _DEPTH = {"size", "train", "steps", "batch_size", "accumulation_steps", "learning_rate", "part_rates", "warmup_steps"}
-_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "sampled_boxes", "training_proposals"}
+_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "sampled_boxes", "training_proposals", "positions"}
 
 
 def scout_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +35,8 @@ def survey_of(trainer: Trainer, zero_shot_ap: float | None = None, trained_ap: f
     sizes = [size for one in samples for size in _sizes(one.boxes[~one.crowd], one)]
     aspect = median(sample.width / sample.height for sample in samples)
     window = canvas.height, canvas.width
-    return Survey(trainer.recipe.model, aspect, sizes, window, zero_shot_ap, trained_ap)
+    imagenet = trainer.recipe.weights == "imagenet"
+    return Survey(trainer.recipe.model, aspect, sizes, window, zero_shot_ap, trained_ap, from_imagenet=imagenet)
 
 
 def _sizes(boxes: NDArray[np.floating[Any]], sample: Sample) -> list[float]:

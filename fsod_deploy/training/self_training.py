@@ -1,8 +1,8 @@
 """Training and label completion by turns: by folds on a frozen trunk, and in stages where the trunk is trained."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -15,8 +15,19 @@ from .completion.labels import Labels
 from .completion.mirroring import with_mirror
 from .completion.round import CONFIDENT, complete
 from .crop_features import CropFeatures
-from .selection import AS_TRAINED, ZERO_SHOT, Selection, choose, deal_folds, held_out_labels, subset, train_and_select
-from .state import load_state, state_of
+from .loop import LossHistory
+from .selection import (
+    AS_TRAINED,
+    ZERO_SHOT,
+    Candidate,
+    Selection,
+    choose,
+    deal_folds,
+    held_out_labels,
+    subset,
+    train_and_select,
+)
+from .state import State, load_state, state_of
 from .trainer import Trainer
 
 _FOLDS = 3
@@ -34,19 +45,24 @@ def _to_complete(trainer: Trainer) -> list[int]:
     return [*trainer.surveyed, *range(len(trainer.shots), len(trainer.pool))]
 
 
+def states_by_folds(trainer: Trainer, labels: Labels, folds: Sequence[Sequence[int]], title: str) -> Iterator[State]:
+    """After a short training without each."""
+    steps = math.ceil(_SCOUT_STEPS * trainer.recipe.steps)
+    for number, fold in enumerate(folds, 1):
+        trained = trainer.fit(labels, fold, steps=steps, stops={steps}, title=f"{title}, fold {number} of {len(folds)}")
+        yield trained.states[steps]
+
+
 def detect_by_folds(
     trainer: Trainer, labels: Labels, folds: Sequence[Sequence[int]], title: str, *, others: bool = True
 ) -> dict[int, Detections]:
     """In each of `labels`' images, by a head that was trained without it. The `others`, of no fold, are shared out."""
-    samples, steps = labels.dataset.samples, math.ceil(_SCOUT_STEPS * trainer.recipe.steps)
+    samples = labels.dataset.samples
     rest = sorted(set(_to_complete(trainer)).difference(*folds)) if others else []
     found: dict[int, Detections] = {}
-    for number, fold in enumerate(folds):
-        states, _ = trainer.fit(
-            labels, fold, steps=steps, stops={steps}, title=f"{title}, fold {number + 1} of {len(folds)}"
-        )
-        images = [*fold, *rest[number :: len(folds)]]
-        found |= zip(images, trainer.detect(states[steps], [samples[image] for image in images]), strict=True)
+    for number, state in enumerate(states_by_folds(trainer, labels, folds, title)):
+        images = [*folds[number], *rest[number :: len(folds)]]
+        found |= zip(images, trainer.detect(state, [samples[image] for image in images]), strict=True)
     return found
 
 
@@ -99,6 +115,26 @@ def _seen_both_ways(trainer: Trainer, found: Mapping[int, Detections]) -> Mappin
     return {image: with_mirror(found[image], mirrored, sample.width) for image, mirrored, sample in both}
 
 
+@dataclass(frozen=True)
+class Staged:
+    """Where a training of the trunk stands before its last stage. The network has that state."""
+
+    labels: Labels
+    folds: Sequence[Sequence[int]]  # the one that was held out
+    start: State
+    detections: dict[Candidate, list[Detections]]  # zero-shot, if there is such a thing
+    histories: dict[str, LossHistory]
+    steps_left: int
+
+
+def _stages(trainer: Trainer, labels: Labels) -> int:
+    return 1 + (trainer.recipe.completion_rounds if _completes(trainer, labels) and not labels.last else 1)
+
+
+def _completes(trainer: Trainer, labels: Labels) -> bool:
+    return trainer.recipe.negatives == "completed" and not labels.dataset.fully_labelled
+
+
 def train_in_stages(
     trainer: Trainer, labels: Labels, crops: CropFeatures, validation: Dataset | None
 ) -> tuple[Selection, Labels]:
@@ -106,36 +142,41 @@ def train_in_stages(
 
     After each of those stages the labels are completed anew, and the last of them gives the run's figures.
     """
-    recipe, network, shots = trainer.recipe, trainer.network, trainer.shots
-    nothing_missing = labels.dataset.fully_labelled
+    recipe, shots = trainer.recipe, trainer.shots
     folds = (list(map(list, labels.last.without_fold)) if labels.last else completion_folds(trainer))[:1]
-    held_out, stages = (
-        held_out_labels(shots, folds),
-        1 + (1 if labels.last or nothing_missing else recipe.completion_rounds),
-    )
-    if not any(held_out.box_counts()) or recipe.steps < stages:
-        fit = partial(trainer.fit, labels)
-        return train_and_select(
-            fit, trainer.detect, state_of(network), shots, validation, recipe, trainer.start.zero_shot
-        ), labels
+    if not any(held_out_labels(shots, folds).box_counts()) or recipe.steps < _stages(trainer, labels):
+        fit, start = partial(trainer.fit, labels), state_of(trainer.network)
+        return train_and_select(fit, trainer.detect, start, shots, validation, recipe, trainer.start.zero_shot), labels
+    staged = first_stages(trainer, labels, crops, folds, validation)
+    return last_stage(trainer, staged, validation), staged.labels
 
-    scored_on, steps, histories = validation or held_out, recipe.steps // stages, {}
-    start, images = state_of(network), folds[0] if nothing_missing else _to_complete(trainer)
+
+def first_stages(
+    trainer: Trainer, labels: Labels, crops: CropFeatures, folds: Sequence[Sequence[int]], validation: Dataset | None
+) -> Staged:
+    network, stages, histories = trainer.network, _stages(trainer, labels), {}
+    scored_on, steps = validation or held_out_labels(trainer.shots, folds), max(trainer.recipe.steps // stages, 1)
+    start, images = state_of(network), _to_complete(trainer)
     detections = {ZERO_SHOT: trainer.detect({}, scored_on.samples)} if trainer.start.zero_shot else {}
     for stage in range(1, stages):
         title = f"Training, stage {stage} of {stages}"
         states, histories[title] = trainer.fit(labels, folds[0], steps=steps, stops={steps}, title=title)
         load_state(network, states[steps])
-        found = dict(zip(images, trainer.detect({}, subset(labels.dataset, images).samples), strict=True))
-        if not nothing_missing:
+        if _completes(trainer, labels) and folds[0]:
+            found = dict(zip(images, trainer.detect({}, subset(labels.dataset, images).samples), strict=True))
             labels = completed(trainer, labels, _seen_both_ways(trainer, found), folds, crops)
-    steps = recipe.steps - steps * (stages - 1)
-    states, histories["Training"] = trainer.fit(labels, (), steps=steps, stops={steps}, title="Training, last stage")
-    detections[AS_TRAINED] = (
-        trainer.detect(states[steps], validation.samples) if validation else [found[image] for image in folds[0]]
-    )
+    return Staged(labels, folds, start, detections, histories, max(trainer.recipe.steps - steps * (stages - 1), 1))
+
+
+def last_stage(trainer: Trainer, staged: Staged, validation: Dataset | None) -> Selection:
+    """Without `staged.start`, as for a network that has been cut since, there is no way back to zero-shot."""
+    steps, scored_on = staged.steps_left, validation or held_out_labels(trainer.shots, staged.folds)
+    states, history = trainer.fit(staged.labels, (), steps=steps, stops={steps}, title="Training, last stage")
+    detections = staged.detections | {
+        AS_TRAINED: trainer.detect(states[steps] if validation else {}, scored_on.samples)
+    }
     metrics = {candidate: score(scored_on, some) for candidate, some in detections.items()}
-    chosen = choose(metrics, trusted=True) if validation else AS_TRAINED
-    source, folds = ("validation", []) if validation else ("held-out", folds)
-    state = start if chosen == ZERO_SHOT else states[steps]
-    return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds), labels
+    chosen = choose(metrics, trusted=True) if validation and staged.start else AS_TRAINED
+    source, folds = ("validation", ()) if validation else ("held-out", staged.folds)
+    state, histories = staged.start if chosen == ZERO_SHOT else states[steps], staged.histories | {"Training": history}
+    return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds)

@@ -23,6 +23,7 @@ from ..evaluation import Metrics, Result, check_scorable, compare_classes, evalu
 from ..files import sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
+from .fast.points import Timer
 from .job import plan, validates_on_rest
 from .recipe import make_recipe, own_recipe, read_settings, with_current_keys
 
@@ -58,11 +59,12 @@ class Study:
     novel: Sequence[str] = ()
     device: str | None = None
     devices: int | None = None
+    timer: Timer | None = None
 
     def run(self, shots: Sequence[int], seeds: int, methods: Sequence[str], best_split: bool) -> list[Result]:
         """`best_split` adds, for the last of `methods`, a run on each class's best shots among the seeds."""
         self._on_main(lambda: self._check(methods, best_split))
-        results = [self._result(ZERO_SHOT, 0, 0, self.train, {"steps": 0})]
+        results = [self._result(ZERO_SHOT, 0, 0, self.train, {"steps": 0, "cut": False, "max_latency": None})]
         for count, seed, method in product(shots, range(seeds), methods):
             labels, settings = METHODS[method]
             split = draw_split(self.train, count, seed, labels)
@@ -139,7 +141,8 @@ class Study:
             job = plan(split, self.validation, folder, settings, self.device, False, self.devices)
             if copies := shared_images(replace(split, samples=job.unlabelled), self.test.samples):
                 log.warning("%d of the unlabelled images are test images, so they are left out.", len(copies))
-            finetune(replace(job, unlabelled=tuple(one for one in job.unlabelled if one not in copies)))
+            unlabelled = tuple(one for one in job.unlabelled if one not in copies)
+            finetune(replace(job, unlabelled=unlabelled, timer=self.timer))
         return Result(method, shots, seed, self._scored(folder, self.test, "test"))
 
     def _scored(self, folder: Path, dataset: Dataset, role: str) -> Metrics:

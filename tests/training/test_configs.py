@@ -17,7 +17,14 @@ CONFIGS = ROOT / "configs"
 
 
 def test_no_recipe_is_left_out():
-    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {"accurate", "digeo", "lvis", "lvis-base", "nuimages"}
+    assert {path.stem for path in CONFIGS.glob("*.yaml")} == {
+        "accurate",
+        "digeo",
+        "fast",
+        "lvis",
+        "lvis-base",
+        "nuimages",
+    }
 
 
 def test_accurate_with_tiles(train, tiny_dino, tmp_path):

@@ -1,0 +1,125 @@
+"""Trying the full model, the family's plans and the cuts of each, and keeping the best."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ...errors import FsodError
+from ...evaluation import score
+from ...models import Plan, Survey
+from ...progress import log
+from ..context import Context
+from ..cost import gigaflops
+from ..preparation import as_set, completed_labels, on_labels_of, scouted, under
+from ..recipe import make_recipe
+from ..search import fallback_plan, survey_of
+from ..self_training import completion_folds
+from .points import Point, best_of, too_slow, verdict
+from .trials import HeldOut, Trial, trial_of
+
+_TIMED_IMAGES = 4
+# While --max-latency is not met, the canvas shrinks by what is missing and this margin, as far as the last.
+_MARGIN, _LEAST_SHARE = 0.8, 0.1
+
+
+@dataclass
+class _Contest:
+    """Only the best candidate so far is kept, as each holds a network."""
+
+    context: Context
+    points: list[Point] = field(default_factory=list)
+    best: Trial | None = None
+    timed_on: str = ""
+
+    @property
+    def chosen(self) -> Point | None:
+        return best_of(self.points, self.context.job.recipe.max_latency)
+
+    def enter(self, name: str, trial: Trial, *, cuts: bool = True) -> None:
+        self._measure(name, trial)
+        for left, cut in trial.cuts(self.context.job.unlabelled) if cuts else ():
+            self._measure(f"{name.removeprefix('the full model, ')}, {left}", cut)
+
+    def _measure(self, name: str, trial: Trial) -> None:
+        trainer, timer = trial.trainer, self.context.job.timer
+        assert timer
+        images = [sample.path for sample in trainer.shots.samples[:_TIMED_IMAGES]]
+        ap = score(trial.held_out.labels, trial.detections()).ap
+        milliseconds, self.timed_on = trainer.comm.on_main(
+            lambda: timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
+        )
+        self.points.append(Point(name, ap, milliseconds, gigaflops(trainer.network, trainer.shots.samples[0])))
+        log.info("%s: %.0f ms, and a held-out AP of %.1f.", name[0].upper() + name[1:], milliseconds, ap)
+        if self.chosen is self.points[-1]:
+            self.best = trial
+
+
+def fastest(context: Context) -> Trial:
+    """Its metrics say what was tried, and what was chosen."""
+    limit, contest = context.job.recipe.max_latency, _Contest(context)
+    settings, survey, full_settings = _start(context)
+    family = make_recipe(settings).family
+    plans = [plan for plan in family.fast_plans(survey, 1) if under(plan, settings) != full_settings]
+    trains_trunk = any(make_recipe(under(plan, settings)).trains_trunk for plan in (Plan({}, ""), *plans))
+
+    ready = as_set(context, full_settings)
+    held_out = _held_out(context, completion_folds(ready.trainer), one_fold=trains_trunk)
+    if not ready.trainer.recipe.trains_trunk:
+        ready = replace(ready, labels=completed_labels(context, ready))
+    full = trial_of(context, ready, held_out)
+    contest.enter(f"the full model, {_canvas(full)}", full, cuts=not (plans and survey.unfamiliar))
+
+    def further() -> Iterator[Plan]:
+        yield from plans
+        share = 1.0
+        while limit and not contest.chosen and share > _LEAST_SHARE and "size" not in settings:
+            share = max(share * _MARGIN * limit / min(point.milliseconds for point in contest.points), _LEAST_SHARE)
+            yield from family.fast_plans(survey, share)
+
+    for plan in further():
+        trial = trial_of(context, on_labels_of(context, under(plan, settings), full.ready), held_out)
+        contest.enter(_canvas(trial) + " with adapters" * trial.trainer.recipe.adapts, trial)
+    if not (chosen := contest.chosen) or not (best := contest.best):
+        raise too_slow(contest.points, limit or 0, contest.timed_on)
+    figures = {
+        "cuts": [point._asdict() | {"chosen": point is chosen} for point in contest.points],
+        "timed_on": contest.timed_on,
+        "choice": verdict(contest.points, chosen, limit),
+    }
+    log.info(figures["choice"])
+    return replace(best, ready=replace(best.ready, metrics=best.ready.metrics | figures))
+
+
+def _start(context: Context) -> tuple[Mapping[str, Any], Survey, Mapping[str, Any]]:
+    """The settings that plans go under, what the shots show, and the settings of the full model."""
+    settings, recipe = context.job.settings, context.job.recipe
+    if recipe.weights != "imagenet":
+        _, survey, blind, _ = scouted(context)
+        if not blind:
+            # Where the model knows the classes, completion finds next to nothing in further images.
+            settings = settings if survey.unfamiliar else {"max_unlabelled": 0, **settings}
+            return settings, survey, settings
+        settings = under(fallback_plan(recipe, blind), settings)
+        log.warning("All of %s is trained, because %s.", settings.get("model", recipe.model), blind)
+    # No head on a frozen trunk sets a bar here, so the full model is the first plan's.
+    settings = {"negatives": "completed", **settings}
+    survey = survey_of(context.trainer(settings))
+    first, *_ = *make_recipe(settings).family.fast_plans(survey, 1), Plan({}, "")
+    return settings, survey, under(first, settings)
+
+
+def _held_out(context: Context, folds: list[list[int]], *, one_fold: bool) -> HeldOut:
+    """The last fold is left for the cuts to be fitted to."""
+    shots, validation = context.shots, context.job.validation
+    held_out = HeldOut(shots, folds[: 1 if one_fold or validation else -1] or [[]], validation)
+    if not any(held_out.labels.box_counts()):
+        raise FsodError(
+            "Too few images are labelled to hold some out, so no cut can be judged.",
+            fix="Label each class in at least three images, or give --val DATA.",
+        )
+    return held_out
+
+
+def _canvas(trial: Trial) -> str:
+    canvas = trial.trainer.network.canvas
+    return f"{canvas.height}x{canvas.width}"

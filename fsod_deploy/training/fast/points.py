@@ -1,0 +1,49 @@
+"""Candidates as points of held-out AP against latency, and which of them is taken."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ...errors import FsodError
+from ...runtime import Decoding
+
+# A cut is scored before it is trained again, so it may lie this share under the full model's AP.
+_TOLERANCE = 0.03
+
+# Of a network, its decoding and candidates, on some images: the milliseconds as it would be served, and on what.
+Timer = Callable[[Any, Decoding, int, Sequence[Any]], tuple[float, str]]
+
+
+class Point(NamedTuple):
+    name: str
+    ap: float
+    milliseconds: float
+    gigaflops: float
+
+
+def best_of(points: Sequence[Point], max_latency: float | None) -> Point | None:
+    """The fastest that keeps the AP of the first, which is the full model. With a limit, the best that meets it."""
+    if max_latency is None:
+        keeping = (point for point in points if point.ap >= (1 - _TOLERANCE) * points[0].ap)
+        return min(keeping, key=lambda point: point.milliseconds)
+    fitting = (point for point in points if point.milliseconds <= max_latency)
+    return max(fitting, key=lambda point: (point.ap, -point.milliseconds), default=None)
+
+
+def too_slow(points: Sequence[Point], max_latency: float, timed_on: str) -> FsodError:
+    fastest = min(points, key=lambda point: point.milliseconds)
+    return FsodError(
+        f"No candidate meets --max-latency {max_latency:g} in {timed_on}. The fastest is {fastest.name}, with "
+        f"{fastest.milliseconds:.1f} ms at a held-out AP of {fastest.ap:.1f}.",
+        fix="Raise the limit, or fine-tune on the machine that will serve.",
+    )
+
+
+def verdict(points: Sequence[Point], chosen: Point, max_latency: float | None) -> str:
+    full = points[0]
+    if chosen is full:
+        reason = "it meets the limit, and no cut is better" if max_latency else "no cut is faster without losing AP"
+        return f"Kept the full model, because {reason}."
+    return (
+        f"Chose {chosen.name}: {full.milliseconds / chosen.milliseconds:.1f} times as fast as {full.name}, "
+        f"at a held-out AP of {chosen.ap:.1f} against {full.ap:.1f}."
+    )

@@ -1,0 +1,80 @@
+"""A network that is trained without some images, so that it and its cuts can be scored on them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import numpy as np
+
+from ...data import Dataset, Sample
+from ...models import repeatable
+from ...runs import trunk_inputs
+from ...runtime import Detections, preprocess
+from ..context import Context
+from ..preparation import Ready
+from ..selection import held_out_labels, outside, subset
+from ..self_training import Staged, first_stages, states_by_folds
+from ..state import State, applied
+from ..trainer import Trainer
+
+_MOST_IMAGES = 96  # that a cut is fitted to
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The same for all candidates. With `validation`, the one fold only serves label completion."""
+
+    shots: Dataset
+    folds: Sequence[Sequence[int]]
+    validation: Dataset | None
+
+    @property
+    def labels(self) -> Dataset:
+        return self.validation or held_out_labels(self.shots, self.folds)
+
+    def samples(self, fold: Sequence[int]) -> Sequence[Sample]:
+        return (self.validation or subset(self.shots, fold)).samples
+
+
+@dataclass(frozen=True)
+class Trial:
+    ready: Ready
+    held_out: HeldOut
+    states: Sequence[State]  # per fold
+    staged: Staged | None  # where the trunk is trained: then the network has that state itself
+
+    @property
+    def trainer(self) -> Trainer:
+        return self.ready.trainer
+
+    def detections(self) -> list[Detections]:
+        pairs = zip(self.states, map(self.held_out.samples, self.held_out.folds), strict=True)
+        return list(chain.from_iterable(self.trainer.detect(*pair) for pair in pairs))
+
+    def cuts(self, unlabelled: Sequence[Sample]) -> Iterator[tuple[str, "Trial"]]:
+        """They are fitted to images that are not scored."""
+        trainer, network = self.trainer, self.trainer.network
+        unscored = outside(trainer.shots, list(chain.from_iterable(self.held_out.folds)))
+        samples = [*subset(trainer.shots, unscored).samples, *unlabelled]
+        order = np.random.default_rng(trainer.recipe.seed).permutation(len(samples))[:_MOST_IMAGES]
+        device = next(network.parameters()).device
+        images = [trunk_inputs([preprocess(samples[row].path, network.canvas)], device) for row in order]
+
+        @contextmanager
+        def trained() -> Iterator[None]:
+            with applied(network, self.states[0]), repeatable(device):  # all processes must keep the same units
+                yield
+
+        for name, cut in network.cuts(images, trained):
+            smaller = replace(trainer, start=replace(trainer.start, network=cut))
+            yield name, replace(self, ready=replace(self.ready, trainer=smaller))
+
+
+def trial_of(context: Context, ready: Ready, held_out: HeldOut) -> Trial:
+    trainer, labels = ready.trainer, ready.labels
+    if trainer.recipe.trains_trunk:
+        staged = first_stages(trainer, labels, context.naming_crops, held_out.folds, held_out.validation)
+        return Trial(replace(ready, labels=staged.labels), held_out, [{}], staged)
+    scout = trainer.with_recipe(hflip=False, zoom_views=0)
+    return Trial(ready, held_out, list(states_by_folds(scout, labels, held_out.folds, "Training the head")), None)

@@ -1,0 +1,129 @@
+"""What `fast` tries and chooses. Times are made up from the arithmetic; the manual's test takes real ones."""
+
+import pytest
+import torch
+
+import fsod_deploy
+from fsod_deploy import FsodError
+from fsod_deploy.api import finetuning as api
+from fsod_deploy.models.catalog import family_of
+from fsod_deploy.models.survey import Survey
+from fsod_deploy.training import search, self_training
+from fsod_deploy.training.fast import points, trials
+from fsod_deploy.training.fast.points import Point, best_of, verdict
+from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.trainer import Trainer
+from tests.support import run_cli
+from tests.training.support import small_detic, stored
+
+POINTS = [Point("full", 50, 100, 0), Point("a", 52, 80, 0), Point("b", 49, 50, 0), Point("c", 40, 20, 0)]
+
+
+@pytest.mark.parametrize(("limit", "name"), [(None, "b"), (1000, "a"), (50, "b"), (49, "c"), (19, None)])
+def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(limit, name):
+    assert getattr(best_of(POINTS, limit), "name", None) == name
+
+
+def test_if_every_cut_loses_ap_the_full_model_stays():
+    losing = POINTS[::3]
+    assert verdict(losing, best_of(losing, None), None).startswith("Kept the full model, because no cut")
+
+
+@pytest.mark.parametrize(
+    ("model", "aspect", "size", "aps", "share", "chosen"),
+    [
+        ("owlvit-b32", 1.5, 0.09, (10, 50), 1, [{"train": "adapters", "size": "320x448"}]),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 1, [{"size": "576x768"}]),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 0.25, [{"size": "288x512"}]),
+        ("owlvit-b32", 1, 0.06, (30, 36), 1, []),
+        ("owlvit-b32", 1, 0.3, (50, 60), 1, [{"size": "384x384"}]),
+        ("detic-r50", 1, 0.06, (50, 60), 1, [{"size": "384x416"}]),
+        ("detic-r50", 1, 0.001, (1, 20), 1, [{"size": "640x640", "train": "adapters"}]),
+    ],
+)
+def test_the_canvas_follows_the_objects_size_and_the_images_shape(model, aspect, size, aps, share, chosen):
+    window = (768, 768) if model.startswith("owl") else (640, 640)
+    plans = family_of(model).fast_plans(Survey(model, aspect, [size] * 9, window, *aps), share)
+    assert [{key: one.settings[key] for key in one.settings.keys() & {"train", "size"}} for one in plans] == chosen
+    assert all(make_recipe(plan.settings | {"model": model}) for plan in plans)
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """The tiny models have random weights, so they are taken for sighted, and any AP is good enough."""
+
+    def latency(network, *_):
+        weights = sum(parameter.numel() for parameter in network.parameters())
+        return weights * network.canvas.height * network.canvas.width / 1e9, "INT8 on paper"
+
+    monkeypatch.setattr(api, "_latency", latency)
+    monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
+    monkeypatch.setattr(search, "_LOW_AP", 0)
+    monkeypatch.setattr(self_training, "_SCOUT_STEPS", 0.01)
+    monkeypatch.setattr(points, "_TOLERANCE", 1)
+
+
+def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
+    flags = "--weights", tiny_owl, "--negatives", "pseudo", "--shots", 4, "--steps", 4, "--out", tmp_path / "run"
+    result = run_cli("finetune", workbench, "--config", "fast", *flags)
+    run = type("Run", (), {"path": tmp_path / "run"})
+    cuts = stored(run, "metrics")["cuts"]
+    assert [cut["chosen"] for cut in cuts] == [False] * (len(cuts) - 1) + [True]
+    assert cuts[-1]["gigaflops"] < cuts[0]["gigaflops"]
+    assert all(text in result.stdout for text in (f"Chose {cuts[-1]['name']}: ", "on paper", "--precision int8"))
+    assert (run.path / "report.html").read_text().count("<circle class=other") == len(cuts) - 1
+    assert stored(run, "run")["network"]["kept_units"]
+
+
+def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(train, counted, tmp_path):
+    with pytest.raises(FsodError, match=r"No candidate meets --max-latency 0.001 .* fastest is .* with \d\.\d ms"):
+        train(tmp_path / "run", max_latency=0.001, steps=2)
+    assert not (tmp_path / "run").exists()
+    (chosen,) = (cut for cut in train(max_latency=1.2, steps=2).metrics["cuts"] if cut["chosen"])
+    assert chosen["milliseconds"] <= 1.2
+    assert not chosen["name"].startswith(("the full", "192x192"))
+
+
+def test_adapters_go_on_training_after_the_cut_and_no_scored_image_is_fitted_to(train, counted, monkeypatch):
+    fitted, scored, kind = [], [], trials.Trial
+    real = kind.cuts
+
+    def spy(trial, unlabelled):
+        scored.extend(sample.path for sample in trial.held_out.labels.samples)
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                trials,
+                "preprocess",
+                lambda path, canvas, real=trials.preprocess: fitted.append(path) or real(path, canvas),
+            )
+            yield from real(trial, unlabelled)
+
+    monkeypatch.setattr(kind, "cuts", spy)
+    run = train(cut=True, train="adapters", adapter_rank=2, steps=4)
+    assert fitted
+    assert scored
+    assert set(fitted).isdisjoint(scored)
+    assert list(stored(run, "losses")["trainings"]) == ["Training, stage 1 of 2", "Training"]
+    with fsod_deploy.load(run, device="cpu") as detector:
+        assert detector.network.spec.kept_units
+
+
+def test_detic_loses_proposals_and_stages_and_then_has_no_official_layout(train, counted, tmp_path, monkeypatch):
+    monkeypatch.setattr("fsod_deploy.models.detic.network._SIDE", 64)  # for the scout
+    run = train(**small_detic(tmp_path) | {"cut": True, "shots": 3, "tower_convs": 2})
+    assert [cut["name"] for cut in run.metrics["cuts"]][1:] == [
+        f"96x128, 16 proposals, {n} of 3 stages" for n in (2, 1)
+    ]
+    with fsod_deploy.load(run, device="cpu") as detector:
+        network = detector.network
+    assert len(network.head.stages) == 1
+    assert sum(isinstance(layer, torch.nn.Conv2d) for layer in network.trunk.centernet.bbox_tower) == 2
+    with pytest.raises(FsodError, match="fewer tower_convs or cascade_stages"):
+        fsod_deploy.export(run, tmp_path / "official", format="detectron2")
+
+
+def test_settings_and_data_that_cannot_be_cut_are_refused(train, counted):
+    with pytest.raises(FsodError, match="go with none of search"):
+        train(config="accurate", max_latency=50)
+    with pytest.raises(FsodError, match="Too few images"):
+        train(cut=True, shots=1, drop=["bolt", "hex nut"])
