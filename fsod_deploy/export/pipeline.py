@@ -37,6 +37,7 @@ class _Attempt(NamedTuple):
     floats: frozenset[str] = frozenset()  # the layers that INT8 leaves alone
 
 
+@torch.inference_mode(False)  # INT8 takes gradients, whatever the calling program has set
 def export_task(request: Request, backend: TritonBackend) -> Exported:
     """INT8 is tried with ever more layers in float, until it passes the gate."""
     manifest = request.manifest

@@ -9,11 +9,13 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import numpy as np
+import torch
 
 from ..data import ImageSource
+from ..errors import FsodError
 from ..models import Network, fold_adapters
 from ..progress import log
-from ..runtime import Decoding, OnnxSession, postprocess, preprocess, processor_name, usable_cores
+from ..runtime import Decoding, OnnxSession, check_onnx_gpu, postprocess, preprocess, processor_name, usable_cores
 from .graphs import GraphWriter
 
 _WARM_UP, _ROUNDS = 2, 9
@@ -24,6 +26,12 @@ def served_latency(
 ) -> tuple[float, str]:
     """The median milliseconds from a file to its boxes, in the fastest precision of the network's device; and which."""
     device = next(network.parameters()).device
+    try:
+        if device.type == "cuda":
+            check_onnx_gpu(device.index)
+    except FsodError as error:
+        log.warning("%s The candidates are timed on the CPU.", error)
+        device = torch.device("cpu")
     precision, where = ("fp16", "this GPU") if device.type == "cuda" else ("int8", _cores())
     log.info("Timing a trial export in %s.", precision.upper())
     served = copy.deepcopy(network).cpu().requires_grad_(False)

@@ -158,6 +158,7 @@ class Network(nn.Module, ABC):
     canvas: Canvas
     base: BaseWeights
     score_floor: float
+    own_side: int | None = None  # of the square canvas that its positions were learned on
 
     @abstractmethod
     def parts(self) -> dict[str, list[nn.Parameter]]:

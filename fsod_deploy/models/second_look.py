@@ -67,6 +67,8 @@ def rescored(boxes: Tensor, scores: Tensor, chosen: Tensor, probs: Tensor, weigh
     """`scores` [B, R, C], with the `probs` [B, K, C] of the `chosen` box that each repeats. The others stay."""
     iou, nearest = _ious(boxes, chosen).max(dim=2)
     second = probs.gather(1, nearest[..., None].expand(-1, -1, scores.shape[2]))
+    if scores.requires_grad or second.requires_grad:  # a power of zero has no finite gradient
+        scores, second = scores.clamp(min=1e-12), second.clamp(min=1e-12)
     return torch.where(iou[..., None] > _SAME_IOU, scores ** (1 - weight) * second**weight, scores)
 
 

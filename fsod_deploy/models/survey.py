@@ -19,6 +19,7 @@ class Survey:
     zero_shot_ap: float | None = None
     trained_ap: float | None = None
     detected_sizes: Sequence[float] = ()  # of that head's answers. Few drawn boxes are larger than the usual object.
+    own_side: int | None = None  # of the square that the base weights were trained on, if that is not `window`
     from_imagenet: bool = False  # only the backbone has weights, so the rest may take any shape
 
     @property

@@ -86,7 +86,7 @@ def _fit(context: Context, ready: Ready, trial: Trial | None) -> tuple[Trainer, 
     """A `trial` has completed the labels, and has done all but the last stage of training a trunk."""
     trainer, labels, validation = ready.trainer, ready.labels, context.job.validation
     if trial and trial.staged:
-        return trainer, last_stage(trainer, replace(trial.staged, start={}), validation), labels
+        return trainer, last_stage(trainer, trial.staged, validation), labels
     if trainer.recipe.trains_trunk and trainer.recipe.negatives == "completed":
         return trainer, *train_in_stages(trainer, labels, context.naming_crops, validation)
     if not trainer.recipe.trains_trunk:

@@ -156,6 +156,8 @@ class Recipe(BaseModel):
                 "fast and max_latency go with none of search (as in accurate), second_look, self_distillation, or "
                 "fewer than 2 steps. Leave one of them out"
             )
+        if self.cuts and self.train == ("auto",):
+            raise ValueError("fast and max_latency choose what to train themselves. Leave out --train auto")
         if self.folds == 1:
             raise ValueError("folds is 1. Cross-validation needs 2 or more; 0 turns it off")
         if (self.teacher_votes or 1) > len(self.teachers):

@@ -35,8 +35,8 @@ def survey_of(trainer: Trainer, zero_shot_ap: float | None = None, trained_ap: f
     sizes = [size for one in samples for size in _sizes(one.boxes[~one.crowd], one)]
     aspect = median(sample.width / sample.height for sample in samples)
     window = canvas.height, canvas.width
-    imagenet = trainer.recipe.weights == "imagenet"
-    return Survey(trainer.recipe.model, aspect, sizes, window, zero_shot_ap, trained_ap, from_imagenet=imagenet)
+    survey = Survey(trainer.recipe.model, aspect, sizes, window, zero_shot_ap, trained_ap)
+    return replace(survey, own_side=trainer.network.own_side, from_imagenet=trainer.recipe.weights == "imagenet")
 
 
 def _sizes(boxes: NDArray[np.floating[Any]], sample: Sample) -> list[float]:

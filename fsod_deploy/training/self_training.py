@@ -40,6 +40,11 @@ def completion_folds(trainer: Trainer) -> list[list[int]]:
     return folds if len(folds) > 1 and any(held_out_labels(trainer.shots, folds).box_counts()) else []
 
 
+def unseen_folds(trainer: Trainer, labels: Labels) -> list[list[int]]:
+    """Those that `labels` can be had without: where they are completed, the namer's own."""
+    return list(map(list, labels.last.without_fold)) if labels.last else completion_folds(trainer)
+
+
 def _to_complete(trainer: Trainer) -> list[int]:
     """Of a large labelled set, only the surveyed images. The rest keep their pseudo-negatives."""
     return [*trainer.surveyed, *range(len(trainer.shots), len(trainer.pool))]
@@ -143,7 +148,7 @@ def train_in_stages(
     After each of those stages the labels are completed anew, and the last of them gives the run's figures.
     """
     recipe, shots = trainer.recipe, trainer.shots
-    folds = (list(map(list, labels.last.without_fold)) if labels.last else completion_folds(trainer))[:1]
+    folds = unseen_folds(trainer, labels)[:1]
     if not any(held_out_labels(shots, folds).box_counts()) or recipe.steps < _stages(trainer, labels):
         fit, start = partial(trainer.fit, labels), state_of(trainer.network)
         return train_and_select(fit, trainer.detect, start, shots, validation, recipe, trainer.start.zero_shot), labels
@@ -169,14 +174,13 @@ def first_stages(
 
 
 def last_stage(trainer: Trainer, staged: Staged, validation: Dataset | None) -> Selection:
-    """Without `staged.start`, as for a network that has been cut since, there is no way back to zero-shot."""
     steps, scored_on = staged.steps_left, validation or held_out_labels(trainer.shots, staged.folds)
     states, history = trainer.fit(staged.labels, (), steps=steps, stops={steps}, title="Training, last stage")
     detections = staged.detections | {
         AS_TRAINED: trainer.detect(states[steps] if validation else {}, scored_on.samples)
     }
     metrics = {candidate: score(scored_on, some) for candidate, some in detections.items()}
-    chosen = choose(metrics, trusted=True) if validation and staged.start else AS_TRAINED
+    chosen = choose(metrics, trusted=True) if validation else AS_TRAINED
     source, folds = ("validation", ()) if validation else ("held-out", staged.folds)
     state, histories = staged.start if chosen == ZERO_SHOT else states[steps], staged.histories | {"Training": history}
     return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds)

@@ -23,6 +23,7 @@ from fsod_deploy.models.interface import Exportable, Predictions
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from fsod_deploy.runtime.preprocessing import preprocess
+from tests.models.detic import standins
 from tests.support import run_cli
 from tests.training.support import small_detic
 
@@ -134,7 +135,9 @@ def test_a_model_names_the_layers_that_stay_in_float_and_those_that_give_half():
 
 def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(train, tiny_run, workbench, tmp_path):
     task = fsod_deploy.export(tiny_run, tmp_path, precision="int8", device="cpu")
-    fsod_deploy.export(train(seed=1), tmp_path, name="second", precision="int8", device="cpu")
+    second = train(seed=1)
+    with torch.inference_mode():
+        fsod_deploy.export(second, tmp_path, name="second", precision="int8", device="cpu")
     (trunk,) = tmp_path.glob("trunk-*/1/model.onnx")
     floats = json.loads((task / "1" / "provenance.json").read_text())["parity"]["float_layers"]
     kinds = [node.op_type for node in onnx.load(trunk).graph.node]
@@ -224,3 +227,13 @@ def test_a_refused_export_is_tried_again_with_more_in_float_and_says_which(tiny_
     assert integers[0] > integers[1] > 0
     assert "In float, as INT8 harms them most: trunk." in result.stdout
     assert len(list(tmp_path.glob("trunk-*"))) == 1
+
+
+def test_detics_trunk_has_a_harm_though_some_proposals_are_unused():
+    network = standins.network("detic-r18", height=64, width=64, proposals=86, cascade_stages=1)
+    network.trunk.centernet.agn_hm.bias -= 9
+    inputs = standins.trunk_inputs(network.canvas, standins.image())
+    assert 0 < network.trunk(*inputs)["proposal_scores"].count_nonzero() < 86
+    layers = Conversion(network.trunk, "int8", "onnx", lambda it: it(*inputs))
+    found = harms(layers.integers, [lambda: network.head(layers.exact(*inputs))])
+    assert all(0 < found[name].error < np.inf for name in ("backbone.layer1.0.conv1", "centernet.bbox_tower.0"))

@@ -11,6 +11,7 @@ from fsod_deploy.models.survey import Survey
 from fsod_deploy.training import search, self_training
 from fsod_deploy.training.fast import points, trials
 from fsod_deploy.training.fast.points import Point, best_of, verdict
+from fsod_deploy.training.preparation import under
 from fsod_deploy.training.recipe import make_recipe
 from fsod_deploy.training.trainer import Trainer
 from tests.support import run_cli
@@ -125,5 +126,16 @@ def test_detic_loses_proposals_and_stages_and_then_has_no_official_layout(train,
 def test_settings_and_data_that_cannot_be_cut_are_refused(train, counted):
     with pytest.raises(FsodError, match="go with none of search"):
         train(config="accurate", max_latency=50)
+    with pytest.raises(FsodError, match="Leave out --train auto"):
+        train(cut=True, train="auto")
     with pytest.raises(FsodError, match="Too few images"):
         train(cut=True, shots=1, drop=["bolt", "hex nut"])
+
+
+def test_no_plan_crops_more_positions_than_the_model_has():
+    owl, tiled = family_of("owlvit-b32"), Survey("owlvit-b32", 1.78, [0.03] * 9, (1344, 1344), 20, 23, own_side=768)
+    (plan,) = owl.fast_plans(tiled, 1)
+    assert plan.settings == {"size": "576x768", "positions": "cropped"}
+    assert under(plan, {"size": "1024x1024"}) == {"size": "1024x1024"}
+    wide = Survey("owlvit-b32", 1.78, [0.05] * 9, (576, 768), 5, 40, own_side=768)
+    assert owl.plan(wide).settings["positions"] == "resampled"

@@ -36,7 +36,7 @@ def harms(
         def weigh(gradient: Tensor | None) -> None:
             if gradient is not None:
                 effects = (gradient * change).sum(dim=1 if isinstance(layer, nn.Conv2d) else -1)
-                found[name].error += float(effects.nan_to_num(0, 0, 0).square().sum())
+                found[name].error += float(effects.square().sum())
 
         found[name].work += output.numel() * layer.weight[0].numel()
         watched = output + zero

@@ -88,6 +88,8 @@ class DeticHead(Head):
             boxes = clip(apply_deltas(boxes, deltas, index), features["bounds"][:, None])
         mean = sum(probs[1:], probs[0]) / float(len(probs))
         scores = mean.reshape(-1, count, mean.shape[1]) * features["proposal_scores"][..., None]
+        if scores.requires_grad:  # at the zero of an unused row, the root's gradient would spoil all the others
+            scores = scores.clamp(min=1e-12)
         return Predictions(boxes, scores.sqrt(), features[NMS_CONVERGED])
 
     def proposals(self, features: Features) -> Tensor:

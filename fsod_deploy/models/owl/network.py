@@ -42,7 +42,7 @@ class Owl(Network):
         if cropped and max(window) > own:
             raise FsodError(f"Cropped positions reach {own} pixels a side. Give a smaller --size, or resample them.")
         grid = Grid(window, variant.patch, Size(spec.tile_rows, spec.tile_columns))
-        self.spec = spec
+        self.spec, self.own_side = spec, own
         self.base = pretrained.base
         self.canvas = Canvas(*grid.canvas, variant.fit, variant.resample)
         self.score_floor = 0.001

@@ -24,7 +24,10 @@ def plan(survey: Survey) -> Plan:
 
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)  # the usual object then fills one
     if survey.unfamiliar and wanted <= own:
-        return _adapted(*survey.canvas(wanted, patch), patch, _PATCH_PASSES)
+        canvas = survey.canvas(wanted, patch)
+        settings, reason = _adapted(*canvas, patch, _PATCH_PASSES)
+        too_wide = survey.own_side and max(canvas) > survey.own_side  # for the cropped positions of an earlier run
+        return Plan(settings | ({"positions": "resampled"} if too_wide else {}), reason)
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
         return Plan({}, "the model knows such objects, and they are large")
     tiles = "2x2"
@@ -36,7 +39,7 @@ def plan(survey: Survey) -> Plan:
 def fast_plans(survey: Survey, share: float) -> list[Plan]:
     """Positions are cropped: a frozen trunk keeps far more of its AP with them than with resampled ones."""
     patch = VARIANTS[survey.model].patch
-    side = min(survey.window) // patch
+    side = (survey.own_side or min(survey.window)) // patch
 
     def canvas(cells: float) -> tuple[int, int]:
         height, width = survey.canvas(cells, patch)

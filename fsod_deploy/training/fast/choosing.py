@@ -10,10 +10,11 @@ from ...models import Plan, Survey
 from ...progress import log
 from ..context import Context
 from ..cost import gigaflops
+from ..loop import Diverged
 from ..preparation import as_set, completed_labels, on_labels_of, scouted, under
 from ..recipe import make_recipe
 from ..search import fallback_plan, survey_of
-from ..self_training import completion_folds
+from ..self_training import unseen_folds
 from .points import Point, best_of, too_slow, verdict
 from .trials import HeldOut, Trial, trial_of
 
@@ -56,6 +57,13 @@ class _Contest:
 
 def fastest(context: Context) -> Trial:
     """Its metrics say what was tried, and what was chosen."""
+    try:
+        return _fastest(context)
+    except Diverged as error:  # of a candidate, which is no run to keep
+        raise FsodError(str(error)) from None
+
+
+def _fastest(context: Context) -> Trial:
     limit, contest = context.job.recipe.max_latency, _Contest(context)
     settings, survey, full_settings = _start(context)
     family = make_recipe(settings).family
@@ -63,11 +71,11 @@ def fastest(context: Context) -> Trial:
     trains_trunk = any(make_recipe(under(plan, settings)).trains_trunk for plan in (Plan({}, ""), *plans))
 
     ready = as_set(context, full_settings)
-    held_out = _held_out(context, completion_folds(ready.trainer), one_fold=trains_trunk)
+    held_out = _held_out(context, unseen_folds(ready.trainer, ready.labels), one_fold=trains_trunk)
     if not ready.trainer.recipe.trains_trunk:
         ready = replace(ready, labels=completed_labels(context, ready))
     full = trial_of(context, ready, held_out)
-    contest.enter(f"the full model, {_canvas(full)}", full, cuts=not (plans and survey.unfamiliar))
+    contest.enter(f"the full model, {_canvas(full)}", full, cuts=bool(full.staged) or not trains_trunk)
 
     def further() -> Iterator[Plan]:
         yield from plans

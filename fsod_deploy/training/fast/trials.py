@@ -68,7 +68,8 @@ class Trial:
 
         for name, cut in network.cuts(images, trained):
             smaller = replace(trainer, start=replace(trainer.start, network=cut))
-            yield name, replace(self, ready=replace(self.ready, trainer=smaller))
+            staged = self.staged and replace(self.staged, start={}, detections={})  # it has no zero-shot state
+            yield name, replace(self, ready=replace(self.ready, trainer=smaller), staged=staged)
 
 
 def trial_of(context: Context, ready: Ready, held_out: HeldOut) -> Trial:
