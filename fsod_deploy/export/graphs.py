@@ -7,8 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
-from onnxscript.rewriter import pattern
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from ..data import ImageSource
@@ -18,31 +17,12 @@ from ..runs import trunk_inputs
 from ..runtime import CANDIDATE_NAMES, preprocess
 from .precision.conversion import Conversion
 from .precision.sensitivity import float_sets, harms
+from .rewriting import rewrite
 
 OPSET = 18
 _SENSITIVITY_STRIDE = 4  # among the calibration images: one costs three passes
 
 _Call = Callable[[nn.Module, Features], Features]
-# ONNX Runtime makes one kernel of a GELU only if it is halved last, which is not the exporter's order.
-_FUSABLE_GELU = pattern.RewriteRule(
-    lambda op, x, half, scaled, one: op.Mul(x, op.Mul(half, op.Add(op.Erf(scaled), one))),
-    lambda op, x, half, scaled, one: op.Mul(op.Mul(x, op.Add(op.Erf(scaled), one)), half),
-)
-
-
-# An INT8 layer scales and shifts its input, which a norm before it can do in the same pass.
-_SCALED_NORM = pattern.RewriteRule(
-    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.Add(
-        op.Mul(op.LayerNormalization(x, weight, bias, axis=axis, epsilon=epsilon), gain), shift
-    ),
-    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.LayerNormalization(
-        x, op.Mul(weight, gain), op.Add(op.Mul(bias, gain), shift), axis=axis, epsilon=epsilon
-    ),
-    lambda context, weight, gain, shift, **_: all(
-        each.const_value is not None and each.shape == weight.shape for each in (gain, shift)
-    ),
-    remove_nodes=False,  # several layers may read one norm
-)
 
 
 class _Graph(nn.Module):
@@ -132,9 +112,7 @@ def write_graph(module: nn.Module, call: _Call, inputs: Features, outputs: Seque
         exported: Any = torch.onnx.export(
             program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
         )
-    _FUSABLE_GELU.apply_to_model(exported.model)
-    if _SCALED_NORM.apply_to_model(exported.model):
-        RemoveUnusedNodesPass()(exported.model)
+    rewrite(exported.model)
     graph = exported.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape(["batch", *value.shape[1:]])

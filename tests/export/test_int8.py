@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torchvision.models.resnet import BasicBlock
 from torchvision.ops import FrozenBatchNorm2d
 
 import fsod_deploy
@@ -237,3 +238,18 @@ def test_detics_trunk_has_a_harm_though_some_proposals_are_unused():
     layers = Conversion(network.trunk, "int8", "onnx", lambda it: it(*inputs))
     found = harms(layers.integers, [lambda: network.head(layers.exact(*inputs))])
     assert all(0 < found[name].error < np.inf for name in ("backbone.layer1.0.conv1", "centernet.bbox_tower.0"))
+
+
+@torch.no_grad()
+def test_residual_blocks_stay_in_integers(tmp_path):
+    torch.manual_seed(0)
+    blocks = (BasicBlock(16, 16, norm_layer=FrozenBatchNorm2d) for _ in range(3))
+    module, values = Layers(nn.ReLU(), *blocks, nn.Conv2d(16, 4, 1)), torch.randn(4, 16, 12, 12)
+    converted = at_precision(module, "int8", "onnx", lambda it: it(values))
+    assert error(in_a_graph(converted, values, tmp_path), module(values)) < 0.04
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx", options, providers=["CPUExecutionProvider"])
+    assert error(session.run(None, {"x": values.numpy()})[0], module(values)) < 0.04
+    kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert [kinds.count(kind) for kind in ("QuantizeLinear", "QLinearAdd", "DequantizeLinear")] == [1, 3, 1]
