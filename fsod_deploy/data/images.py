@@ -75,6 +75,12 @@ def exif_orientation(source: ImageSource) -> int:
         return _orientation(image)
 
 
+def frame_count(source: ImageSource) -> int:
+    """The frames of an animation, or the pages of a TIFF. Only the first is read as the image."""
+    with _opened(source) as image:
+        return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's JPEG with its preview
+
+
 def read_image(
     source: ImageSource, needed: Callable[[Size], Size] | None = None, resample: str = "bilinear"
 ) -> tuple[Image.Image, Size]:
