@@ -23,11 +23,23 @@ _PORT = click.IntRange(0, 65535)
 @click.option(
     "--grace", type=click.IntRange(1, 3600), default=30, metavar="S", help="For requests in flight to finish."
 )
+@click.option(
+    "--max-body", type=click.IntRange(1, 2000), default=90, metavar="MB", help="Of a request, and of all at once."
+)
+@click.option("--bare", is_flag=True, help="Put Triton itself on the ports, without the front that keeps the limits.")
+@click.option(
+    "--open-api",
+    "open_apis",
+    type=click.Choice(["shared-memory", "logging", "trace"]),
+    multiple=True,
+    help="Let any client use this API of Triton's. Repeatable.",
+)
 @device_option
 def command(repository: Path, **options: Any) -> None:
     """Serve a model repository on Triton.
 
-    It runs until Ctrl-C or SIGTERM. A second Ctrl-C does not wait for requests in flight.
+    It runs until Ctrl-C or SIGTERM. A second Ctrl-C does not wait for requests in flight. If Triton or a step
+    dies, Triton is started again; after five such deaths in a row, the exit status is 1.
     """
     from fsod_deploy import serve
 

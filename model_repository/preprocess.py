@@ -1,9 +1,6 @@
 """Triton's first step: encoded images to the trunk's input. Export stores this file as `model.py`."""
 
-import base64
-import binascii
 import json
-import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +12,6 @@ import triton_python_backend_utils as triton
 # The copy of the library beside this file comes before an installed one, which may be another release.
 sys.path.insert(0, str(Path(__file__).parent))
 
-from fsod_deploy.data import check_length
 from fsod_deploy.errors import FsodError, ImageError
 from fsod_deploy.runtime import (
     FULL_QUEUE,
@@ -25,13 +21,13 @@ from fsod_deploy.runtime import (
     Canvas,
     Counters,
     Preprocessed,
+    file_content,
     parameter,
     parameters_of,
     preprocess,
+    room_to_decode,
     threshold_of,
 )
-
-_DATA_URL = re.compile(rb"\Adata:[\w/+.-]*;base64,")
 
 
 class TritonPythonModel:
@@ -80,20 +76,9 @@ class TritonPythonModel:
         prepared = []
         for position, image in enumerate(images, 1):
             try:
-                check_length(len(image) * 2 // 3)  # too long even as base64
-                check_length(len(content := _file_content(image)))
-                prepared.append(preprocess(content, self._canvas))
+                with room_to_decode(content := file_content(image), self._slots and Path(self._slots, "decoding")):
+                    prepared.append(preprocess(content, self._canvas))
             except Exception as error:  # whatever one image raises must not fail the requests batched with it
                 reason = error if isinstance(error, ImageError) else f"The image cannot be decoded ({error!r})."
                 raise ImageError(f"Image {position} of {len(images)}: {reason}") from None
         return prepared
-
-
-def _file_content(image: bytes) -> bytes:
-    """Undo base64, if that is what this is. Every image format has bytes outside base64's alphabet."""
-    if not image.isascii():
-        return image
-    try:
-        return base64.b64decode(b"".join(_DATA_URL.sub(b"", image).split()), validate=True)
-    except binascii.Error:
-        return image

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from ..serving import Server, render
-from .arguments import StrPath, as_int, as_path, several, wrong_type
+from .arguments import Names, StrPath, as_int, as_names, as_path, several, wrong_type
 
 
 def serve(
@@ -17,6 +17,9 @@ def serve(
     live: bool = False,
     max_queue: int = 64,
     grace: int = 30,
+    max_body: int = 90,
+    bare: bool = False,
+    open_apis: Names = (),
 ) -> Server:
     """Start Triton on a model repository, and return when it is ready. Use the result in `with`, or `close` it.
 
@@ -28,10 +31,14 @@ def serve(
         live: Whether to follow exports, rollbacks and removals in the repository.
         max_queue: How many requests may wait. Further ones are refused as busy.
         grace: The seconds that requests in flight have to finish, at the end.
+        max_body: The megabytes of one request, and of all those in the server together.
+        bare: Whether Triton itself listens on the ports, without the front that keeps the limits.
+        open_apis: Those of Triton's "shared-memory", "logging" and "trace" that any client may use.
     """
     limits = {"max_queue": as_int(max_queue, "max_queue"), "grace": as_int(grace, "grace")}
-    folder = as_path(repository, "repository")
-    return Server(folder, host, http_port, grpc_port, metrics_port, device, live=live, **limits).start()
+    limits["max_body"] = as_int(max_body, "max_body")
+    place = as_path(repository, "repository"), host, http_port, grpc_port, metrics_port, device
+    return Server(*place, live=live, bare=bare, open_apis=as_names(open_apis, "open_apis"), **limits).start()
 
 
 def manifests(

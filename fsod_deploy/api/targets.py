@@ -134,9 +134,9 @@ def check_target(text: str, connection: Connection | None = None) -> None:
         raise FsodError(f"{source} does not exist. clip: takes a run or labels, which give CLIP its regions.")
     if text.startswith("hf:") or names_clip(text) or names_a_run(text):
         return
-    from ..runtime import list_tasks
+    from ..runtime import holds_tasks
 
-    if not list_tasks(path) and not list_tasks(path.resolve().parent):
+    if not holds_tasks(path) and not holds_tasks(path.resolve().parent):
         problem = "is neither a run nor a model repository" if path.exists() else "does not exist"
         raise FsodError(
             f"{text} {problem}. TARGET is a run, REPO/TASK, http://HOST:PORT/TASK or grpc://HOST:PORT/TASK."

@@ -91,7 +91,7 @@ def remove(
     from ..export import remove as remove_task
 
     folder = as_path(task, "task")
-    name = find_task(folder)[1].name
+    name = folder.resolve().name
     with _live(servers, connection) as transports:
         trunks = [step for step in remove_task(folder) if step.startswith("trunk-")]
         on_message(f"Removed {', and '.join([name, *trunks])}.")

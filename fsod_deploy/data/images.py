@@ -3,27 +3,35 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from math import ceil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import ImageError
+from .deep_images import Bands, DeepImage, deep_png, deep_tiff, stretched
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
 
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 65_535  # JPEG's own. Each row and column costs memory, whatever its length.
 MAX_SENT_BYTES = 64_000_000  # of one image in a request
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF")
-SUFFIXES = frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"})
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "TIFF", "GIF")
+SUFFIXES = frozenset(".jpg .jpeg .jfif .png .webp .avif .heic .heif .hif .bmp .tif .tiff .gif".split())  # noqa: SIM905
+
+# The peak of a decoder's memory, in bytes a pixel. Those that are not named fill Pillow's 4 row by row.
+_DECODING_BYTES = {"WEBP": 16, "AVIF": 12, "HEIF": 9, "TIFF": 8}
+# A larger image is converted and scaled down in strips, as whole copies of it would take gigabytes.
+_WHOLE_PIXELS, _STRIP_PIXELS = 16_000_000, 1_000_000
 
 # A reduced JPEG may have this share of the needed side. A quarter of 12 megapixels is 756 high, and OWL-ViT needs 768.
 _ENOUGH = 0.97
 
+_ORIENTATION = ExifTags.Base.Orientation
 # By EXIF orientation. Pillow's exif_transpose also writes the EXIF block again, and fails on any mistyped tag in it.
 _TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -66,7 +74,7 @@ def check_length(length: int, path: str | None = None) -> None:
 def upright_size(source: ImageSource) -> Size:
     """The size after EXIF rotation, read from the header."""
     with _opened(source) as image:
-        return _upright(image, Size(image.height, image.width))
+        return _swapped(Size(image.height, image.width), _pending_orientation(image))
 
 
 def exif_orientation(source: ImageSource) -> int:
@@ -78,7 +86,19 @@ def exif_orientation(source: ImageSource) -> int:
 def frame_count(source: ImageSource) -> int:
     """The frames of an animation, or the pages of a TIFF. Only the first is read as the image."""
     with _opened(source) as image:
-        return 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's JPEG with its preview
+        camera_with_preview = isinstance(image, Image.Image) and image.format == "MPO"
+        return 1 if camera_with_preview else getattr(image, "n_frames", 1)
+
+
+def decoding_bytes(source: ImageSource) -> int:
+    """About the memory that decoding takes at its peak, from the header."""
+    with _opened(source) as image:
+        pixels = image.width * image.height
+        if isinstance(image, DeepImage):
+            return pixels * (2 * image.pixel_bytes + 4)
+        if image.format in ("JPEG", "MPO"):  # a progressive one keeps the 16-bit coefficients of all its blocks
+            return pixels * max(4, 2 * len(image.getbands()) * bool(image.info.get("progressive")))
+        return pixels * _DECODING_BYTES.get(image.format or "", 4)
 
 
 def read_image(
@@ -87,41 +107,44 @@ def read_image(
     """Decode an image, and return it with its full upright size.
 
     `needed` maps that size to the one that the caller will use. A JPEG of about twice that or more is then
-    decoded at a half, a quarter or an eighth, which is several times faster, and comes back at the needed size.
+    decoded at a half, a quarter or an eighth, which is several times faster. It comes back at the needed size,
+    as does any very large image.
     """
-    with _opened(source) as image:
-        stored = image.size
-        size = _upright(image, Size(image.height, image.width))
-        turn = _TRANSPOSES.get(_pending_orientation(image))
-        if needed is not None and image is not source:
-            least = _upright(image, needed(size))[::-1]
-            draft = image.draft(None, (ceil(least[0] * _ENOUGH), ceil(least[1] * _ENOUGH)))
+    with _opened(source) as opened:
+        orientation = _pending_orientation(opened)
+        size = _swapped(Size(opened.height, opened.width), orientation)
+        image = _in_8_bits(opened)
+        if needed is not None:
+            stored, least = image.size, _swapped(needed(size), orientation)[::-1]
+            method = Image.Resampling[resample.upper()]
+            draft = image is not source and image.draft(None, (ceil(least[0] * _ENOUGH), ceil(least[1] * _ENOUGH)))
             if draft and image.size != stored:  # its last row and column may reach beyond the image
-                image = image.resize(least, Image.Resampling[resample.upper()], draft[1])
+                image = image.resize(least, method, draft[1])
+            elif image.width * image.height > _WHOLE_PIXELS:
+                image = _resized_in_strips(image, least, method)
+        turn = _TRANSPOSES.get(orientation)
         upright = _as_rgb(image.copy() if turn is None else image.transpose(turn))
         upright.info = {}  # its orientation would turn it again when it is read once more
         return upright, size
 
 
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
+def _opened(source: ImageSource) -> Iterator[Image.Image | DeepImage]:
     check_image(source)
     path = path_of(source)
     name = path or "The image"
-    too_large = f"{name} has more than {MAX_PIXELS:,} pixels. Scale it down."
+    too_large = f"{name} has more than {MAX_PIXELS:,} pixels, or {MAX_SIDE:,} along one side. Scale it down."
     try:
         if isinstance(source, Image.Image | np.ndarray):
-            image = source if isinstance(source, Image.Image) else _from_array(source)
-            if not image.width * image.height:
+            given = source if isinstance(source, Image.Image) else _from_array(source)
+            if not given.width * given.height:
                 raise ImageError("The image has no pixels.")
-            yield image
+            yield given
             return
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns on its side.
-        with (
-            io.BytesIO(source) if isinstance(source, bytes | bytearray) else Path(source).open("rb") as file,
-            Image.open(file, formats=FORMATS) as image,
-        ):
-            if image.width * image.height > MAX_PIXELS:
+        with io.BytesIO(source) if isinstance(source, bytes | bytearray) else Path(source).open("rb") as file:
+            image = _header(file)
+            if image.width * image.height > MAX_PIXELS or max(image.width, image.height) > MAX_SIDE:
                 raise ImageError(too_large, path=path)
             yield image
     except FileNotFoundError:
@@ -130,8 +153,38 @@ def _opened(source: ImageSource) -> Iterator[Image.Image]:
         raise ImageError(too_large, path=path) from None
     except UnidentifiedImageError:
         raise ImageError(f"{name} is not an image in one of these formats: {', '.join(FORMATS)}.", path=path) from None
-    except (OSError, SyntaxError, ValueError) as error:  # Pillow raises all three for damaged files
+    except Bands as bands:
+        problem = f"{name} has {bands} bands, and does not say which are red, green and blue. Save it with 1 or 3."
+        raise ImageError(problem, path=path) from None
+    except ImportError as error:  # in a Triton that has a Python of its own
+        raise ImageError(f"{name} needs the package {error.name}, which this Python lacks.", path=path) from None
+    except ImageError:
+        raise
+    except Exception as error:  # between them, the decoders raise a dozen kinds for damaged files
         raise ImageError(f"{name} cannot be read ({error}). Replace it with a whole copy.", path=path) from None
+
+
+def _header(file: IO[bytes]) -> Image.Image | DeepImage:
+    start = file.read(32)
+    if start[4:8] == b"ftyp":
+        with suppress(UnidentifiedImageError):
+            return Image.open(file, formats=["AVIF"])
+        from pi_heif import HeifImageFile
+
+        file.seek(0)
+        return HeifImageFile(file)
+    try:
+        image = Image.open(file, formats=[each for each in FORMATS if each not in ("AVIF", "HEIF")])
+    except UnidentifiedImageError:
+        if start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") and (deep := deep_tiff(file)):
+            return deep
+        raise
+    if image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8:
+        return deep_tiff(file) or image
+    if image.format == "PNG" and start[24] == 16:  # the bit depth
+        # Not the PNG's own method, which would decode it to look for EXIF behind the pixels.
+        return deep_png(file, image, Image.Image.getexif(image).get(_ORIENTATION, 1))
+    return image
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
@@ -142,23 +195,36 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     return Image.fromarray(array)
 
 
-def _orientation(image: Image.Image) -> int:
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+def _orientation(image: Image.Image | DeepImage) -> int:
+    orientation = image.orientation if isinstance(image, DeepImage) else image.getexif().get(_ORIENTATION, 1)
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def _pending_orientation(image: Image.Image) -> int:
+def _pending_orientation(image: Image.Image | DeepImage) -> int:
     """Pillow turns a TIFF upright by itself."""
-    return 1 if image.format == "TIFF" else _orientation(image)
+    return 1 if isinstance(image, Image.Image) and image.format == "TIFF" else _orientation(image)
 
 
-def _upright(image: Image.Image, size: Size) -> Size:
-    return Size(size.width, size.height) if _pending_orientation(image) >= 5 else size
+def _swapped(size: Size, orientation: int) -> Size:
+    return Size(size.width, size.height) if orientation >= 5 else size
+
+
+def _in_8_bits(image: Image.Image | DeepImage) -> Image.Image:
+    if isinstance(image, DeepImage):
+        return image.decode()
+    return stretched(np.asarray(image)[..., None]) if image.mode[0] in "IF" else image
+
+
+def _resized_in_strips(image: Image.Image, size: tuple[int, int], method: Image.Resampling) -> Image.Image:
+    """Pillow too resizes the rows first, and then the columns."""
+    narrow, rows = Image.new("RGB", (size[0], image.height)), _STRIP_PIXELS // image.width + 1
+    for top in range(0, image.height, rows):
+        strip = _as_rgb(image.crop((0, top, image.width, min(top + rows, image.height))))
+        narrow.paste(strip.resize((size[0], strip.height), method), (0, top))
+    return narrow.resize(size, method)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

@@ -7,6 +7,7 @@ version, and a client gets the record from Triton's own config endpoint.
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..errors import FsodError, check_format_version
+from ..progress import log
 from .graph_formats import GRAPH_FORMATS, GraphFormat, Precision
 from .postprocessing import Decoding
 from .preprocessing import Canvas
@@ -32,6 +34,10 @@ STEP_NAME = re.compile(r"(preprocess|trunk|head|postprocess)-[0-9a-f]{12}")
 
 # A record names folders, so it may name nothing but a step's.
 _StepName = Annotated[str, Field(pattern=f"^{STEP_NAME.pattern}$")]
+
+
+class DamagedTask(FsodError):
+    """A task's config cannot be read. Its versions may be whole, and other tasks are not affected."""
 
 
 def _known_format(name: str) -> str:
@@ -77,7 +83,7 @@ def parse_record(text: str, where: object) -> TaskRecord:
         check_format_version(fields, FORMAT_VERSION, where)
         return TaskRecord.model_validate(fields)
     except (json.JSONDecodeError, ValidationError) as error:
-        raise FsodError(f"{where} has a damaged task record. Export the task again.\n{error}") from None
+        raise DamagedTask(f"{where} has a damaged task record. Export the task again.\n{error}") from None
 
 
 def graph_path(model: Path, format: str = "onnx") -> Path:
@@ -90,9 +96,18 @@ def read_config(folder: Path, file: str = CONFIG_FILE) -> ModelConfig:
     try:
         return text_format.Parse(path.read_text(encoding="utf-8-sig"), ModelConfig())
     except (text_format.ParseError, UnicodeDecodeError) as error:
-        copies = sorted(folder.glob(f"[0-9]*/{VERSION_CONFIG_FILE}"), key=os.path.getmtime)
-        fix = f"Copy {copies[-1]} over it" if copies else "Restore it from a copy, or export into a new repository"
-        raise FsodError(f"{path} is not a valid Triton config ({error}). {fix}.") from None
+        raise _damaged(path, error) from None
+
+
+def _damaged(config: Path, reason: object) -> DamagedTask:
+    fix = "Restore it from a copy, or export into a new repository."
+    if _version_configs(config.parent):
+        fix = f"Restore it with: fsod-deploy load {config.parent}"
+    return DamagedTask(f"{config} is not a valid Triton config ({str(reason)[:200]}).", fix=fix)
+
+
+def _version_configs(task: Path) -> list[Path]:
+    return list(task.glob(f"[0-9]*/{VERSION_CONFIG_FILE}"))
 
 
 def find_step(repository: Path, name: str) -> Path | None:
@@ -111,47 +126,95 @@ def has_config(folder: Path) -> bool:
 
 def read_task(folder: Path) -> TaskRecord | None:
     """The task in REPO/TASK, or None if that folder is not a task."""
-    if not has_config(folder) or RECORD_PARAMETER.encode() not in (folder / CONFIG_FILE).read_bytes():
-        return None  # unparsed, as someone else's model may have fields of a newer Triton
-    parameters = read_config(folder).parameters
+    if not has_config(folder):
+        return None
+    # Someone else's model is not parsed, as it may have fields of a newer Triton.
+    ours = RECORD_PARAMETER.encode() in (folder / CONFIG_FILE).read_bytes()
+    parameters = read_config(folder).parameters if ours else {}
     if RECORD_PARAMETER not in parameters:
+        if _version_configs(folder):
+            raise _damaged(folder / CONFIG_FILE, "it lacks the task's record")
         return None
     record = parse_record(parameters[RECORD_PARAMETER].string_value, folder)
     name = Path(os.path.abspath(folder)).name  # noqa: PTH100  (as in Triton, the folder or the link gives the name)
     return record.model_copy(update={"name": name})
 
 
+def _survey(repository: Path) -> tuple[list[TaskRecord], dict[str, FsodError]]:
+    """The tasks that can be read, and by name why the others cannot."""
+    tasks, unreadable = [], {}
+    for folder in sorted(repository.glob("[!.]*")) if repository.is_dir() else []:
+        try:
+            if task := read_task(folder):
+                tasks.append(task)
+        except FsodError as error:
+            unreadable[folder.name] = error
+    return tasks, unreadable
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
 def list_tasks(repository: Path) -> list[TaskRecord]:
-    """The current version of every task, by name."""
-    folders = sorted(repository.glob("[!.]*")) if repository.is_dir() else []
-    return [task for folder in folders if (task := read_task(folder))]
+    """The current version of every task, by name. One that cannot be read is named and left out."""
+    tasks, unreadable = _survey(repository)
+    for name, error in unreadable.items():
+        _warn_once(f"The task {name} is left out. {error}")
+    return tasks
 
 
 def require_tasks(repository: Path) -> list[TaskRecord]:
-    if tasks := list_tasks(repository):
-        return tasks
-    raise FsodError(f"{repository} holds no exported task. Make one with: fsod-deploy export RUN --out REPO")
+    tasks, unreadable = _survey(repository)
+    if tasks:
+        return list_tasks(repository) if unreadable else tasks
+    empty = FsodError(f"{repository} holds no exported task. Make one with: fsod-deploy export RUN --out REPO")
+    raise next(iter(unreadable.values()), empty)
+
+
+def steps_named_in(task: Path) -> set[str]:
+    """The steps of all its versions, as far as even damaged configs still show them."""
+    texts = [path.read_bytes().decode("latin-1") for path in (task / CONFIG_FILE, *_version_configs(task))]
+    return {name[0] for text in texts for name in STEP_NAME.finditer(text)}
+
+
+def steps_in_use(repository: Path, but: str | None = None) -> set[str]:
+    """Those of every task's current version. A task that cannot be read may be at any of its versions."""
+    tasks, unreadable = _survey(repository)
+    used = {name for task in tasks if task.name != but for name in task.steps.names}
+    return used.union(*(steps_named_in(repository / name) for name in unreadable if name != but))
 
 
 def find_task(path: Path) -> tuple[Path, TaskRecord]:
     """The repository and the task behind REPO/TASK, or behind REPO if it has one task."""
     if record := read_task(path):
         return path.resolve().parent, record
-    if not list_tasks(path) and (siblings := list_tasks(path.parent)):
-        names = ", ".join(task.name for task in siblings)
-        raise FsodError(f"{path.parent} has no task {path.name!r}. Choose one of: {names}.")
-    tasks = require_tasks(path)
-    if len(tasks) > 1:
-        names = ", ".join(task.name for task in tasks)
-        raise FsodError(f"{path} has several tasks: {names}. Name one, as in {path / tasks[0].name}.")
-    return path, tasks[0]
+    names = _task_names(path)
+    if not names and (siblings := _task_names(path.parent)):
+        raise FsodError(f"{path.parent} has no task {path.name!r}. Choose one of: {', '.join(siblings)}.")
+    if len(names) > 1:
+        raise FsodError(f"{path} has several tasks: {', '.join(names)}. Name one, as in {path / names[0]}.")
+    return path, require_tasks(path)[0]
+
+
+def _task_names(repository: Path) -> list[str]:
+    tasks, unreadable = _survey(repository)
+    return sorted([*(task.name for task in tasks), *unreadable])
+
+
+def holds_tasks(repository: Path) -> bool:
+    return bool(_task_names(repository))
 
 
 def list_versions(task: Path) -> dict[int, TaskRecord]:
-    """Every stored version of REPO/TASK, oldest first."""
+    """Every stored version of REPO/TASK, oldest first. A damaged one is named and left out."""
     versions = {}
-    for file in task.glob(f"[0-9]*/{VERSION_CONFIG_FILE}"):
-        text = read_config(file.parent, file.name).parameters[RECORD_PARAMETER].string_value
-        record = parse_record(text, file)
-        versions[record.version] = record.model_copy(update={"name": task.name})
+    for file in _version_configs(task):
+        try:
+            record = parse_record(read_config(file.parent, file.name).parameters[RECORD_PARAMETER].string_value, file)
+        except DamagedTask as error:
+            _warn_once(f"Version {file.parent.name} of {task.name} is left out. {error}")
+        else:
+            versions[record.version] = record.model_copy(update={"name": task.name})
     return dict(sorted(versions.items()))

@@ -15,7 +15,7 @@ from fsod_deploy.export import pipeline
 from fsod_deploy.export.repository import writer
 from fsod_deploy.runtime.repository import list_tasks
 from tests.data.support import logged
-from tests.export.toy import encode, export_toy
+from tests.export.toy import encode, export_toy, halves
 from tests.formats.freeze import detections, thaw
 from tests.serving.support import free_server
 from tests.support import run_cli
@@ -67,15 +67,17 @@ def test_a_new_task_shares_the_trunk_pass_of_a_stored_one(stored):
     image = np.random.default_rng(0).integers(0, 256, (301, 437, 3), np.uint8)
     with free_server(stored / "repo") as server, fsod_deploy.load_tasks(server.grpc_url) as tasks:
         served = tasks.predict(encode(image, "JPEG"), 0)
-    with fsod_deploy.load(stored / "repo" / "new") as today:  # if this differs, raise PREPROCESS_REVISION
+    with fsod_deploy.load(stored / "repo" / "new") as today:
         assert list(served["new"]) == list(served["toy"]) == list(today.predict(encode(image, "JPEG"), 0))
 
 
-def test_a_task_that_cannot_share_says_so(stored, monkeypatch):
-    monkeypatch.setattr(writer, "PREPROCESS_REVISION", 99)
+def test_a_stored_first_step_is_served_with_todays_corrections(stored):
     with logged() as messages:
         export_toy(stored / "repo", "new", trunk_key="second")
-    assert "toy decodes images as another release did, so it shares no trunk pass. Export it again." in messages
+    assert any("`serve` runs today's code in its place" in message for message in messages)
+    thermal = encode(np.uint16(halves((1, 0, 0), (0, 0, 0))[..., 0]) + 7000)
+    with free_server(stored / "repo") as server, fsod_deploy.load(f"{server.grpc_url}/toy") as toy:
+        assert toy.predict(thermal).scores[0] == pytest.approx(1, abs=0.02)
 
 
 def test_a_trunk_is_found_under_the_key_that_release_0_1_gave_it(stored, monkeypatch):

@@ -6,6 +6,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,9 +18,10 @@ from fsod_deploy.runtime.hardware import find_gpu
 from fsod_deploy.serving.client.detector import TritonDetector
 from fsod_deploy.serving.server import triton
 from fsod_deploy.serving.server.installation import TritonUnavailable
+from fsod_deploy.serving.server.supervisor import MOST_DEATHS
 from fsod_deploy.serving.server.triton import Server
 from tests.export.toy import encode, export_toy, halves, snapshot
-from tests.serving.support import OTHER_TASK, free_server, needs_triton, put_triton_on_path
+from tests.serving.support import OTHER_TASK, eventually, free_server, needs_triton, put_triton_on_path
 
 
 @pytest.fixture
@@ -84,13 +87,35 @@ def test_serve_prints_a_working_example_and_stops_cleanly(serve, one_task, tmp_p
         client.close()
 
 
-def test_serve_fails_if_triton_dies(serve):
+def triton_of(process):
+    return next((each for each in psutil.Process(process.pid).children() if each.name() == "tritonserver"), None)
+
+
+def test_serve_fails_if_triton_keeps_dying(serve):
     process, _ = serve
-    children = psutil.Process(process.pid).children(recursive=True)
-    regions = shared_memory(children)
-    children[0].kill()
-    assert process.wait(60) == 1
+    regions, killed = shared_memory([triton_of(process)]), set()
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            if current := triton_of(process):
+                current.kill()
+                killed.add(current.pid)
+        time.sleep(0.05)
+    assert (process.returncode, len(killed)) == (1, MOST_DEATHS)
+    assert regions
     assert not any(region.exists() for region in regions)
+
+
+def test_nothing_stays_after_serve_is_killed_with_an_idle_client(serve, tmp_path):
+    process, printed = serve
+    with TritonDetector(re.search(r"http://[\d.:]+", printed)[0]) as client:
+        client.predict(halves())
+        children = psutil.Process(process.pid).children(recursive=True)
+        regions = shared_memory(children)
+        process.kill()
+        assert eventually(lambda: not left_behind(children))
+    assert regions
+    assert not any(region.exists() for region in regions)
+    assert [path.name for path in tmp_path.iterdir()] == ["repo"]
 
 
 def test_a_tritonserver_on_path_loads_the_repository_as_it_is_without_fsod_deploy(repository, tmp_path, monkeypatch):
@@ -140,7 +165,7 @@ def test_what_cannot_work_is_refused_before_the_start(one_task, tmp_path):
 
 @pytest.mark.parametrize(("visible", "expected"), [("", "1"), ("4,GPU-ab,2", "GPU-ab")])
 def test_triton_sees_only_the_gpu_that_is_named(one_task, monkeypatch, visible, expected):
-    def start(command, environment, *_):
+    def start(command, environment, *_, **__):
         raise FsodError(f"It sees {environment['CUDA_VISIBLE_DEVICES']}.")
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

@@ -7,10 +7,7 @@ from pathlib import Path
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ...progress import log
-from ...runtime import TaskRecord, has_config, list_tasks, read_config
-
-# Raise this when the first step gives other pixels or answers for some input. A step without one has revision 1.
-PREPROCESS_REVISION = 1
+from ...runtime import TaskRecord, has_config, is_outdated, list_tasks, read_config
 
 
 def shared_preprocess(repository: Path, config: ModelConfig, trunk: str) -> str | None:
@@ -18,8 +15,15 @@ def shared_preprocess(repository: Path, config: ModelConfig, trunk: str) -> str 
     for task in sorted(list_tasks(repository), key=lambda task: task.steps.trunk != trunk):
         if has_config(folder := repository / task.steps.preprocess):
             stored = read_config(folder)
-            stored.parameters["revision"].string_value = stored.parameters["revision"].string_value or "1"
+            outdated = is_outdated(stored)
+            stored.parameters["revision"].CopyFrom(config.parameters["revision"])
             if stored == config:
+                if outdated:
+                    log.info(
+                        "%s is of an earlier release. `serve` runs today's code in its place. For a tritonserver "
+                        "that you start yourself, export into a new repository.",
+                        folder,
+                    )
                 return task.steps.preprocess
     return None
 
@@ -31,12 +35,8 @@ def explain_unshared(repository: Path, new: TaskRecord, trunk_keys: Collection[s
     first_steps = attrgetter("steps.preprocess", "steps.trunk")
     if not alike or first_steps(new) in map(first_steps, alike):
         return
-    other = min(alike, key=lambda task: (task.steps.trunk != new.steps.trunk, task.trunk_key not in trunk_keys))
-    if other.steps.trunk == new.steps.trunk:
-        log.warning(
-            "%s decodes images as another release did, so it shares no trunk pass. Export it again.", other.name
-        )
-    elif other.trunk_key in trunk_keys and other.max_batch != new.max_batch:
+    other = min(alike, key=lambda task: task.trunk_key not in trunk_keys)
+    if other.trunk_key in trunk_keys and other.max_batch != new.max_batch:
         log.warning("With --max-batch %d, this task would share %s's trunk.", other.max_batch, other.name)
     else:
         log.info(

@@ -2,22 +2,14 @@
 
 import hashlib
 from collections.abc import Callable
-from importlib.resources import files
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from ...runtime import CONFIG_FILE, format_config, graph_path
+from ...runtime import CONFIG_FILE, format_config, graph_path, sources_of
 from ..backends.interface import TritonBackend
 from .configs import filled_config
 from .signatures import Signature, graph_signature
-
-# All that the Python steps import. They carry these files, so a server needs only numpy and Pillow.
-_LIBRARY = {
-    "": ("errors",),
-    "data": ("images",),
-    "runtime": ("admission", "detections", "postprocessing", "preprocessing", "step_support"),
-}
 
 
 def step_name(role: str, *identity: object) -> str:
@@ -27,22 +19,8 @@ def step_name(role: str, *identity: object) -> str:
 
 def python_step_files(role: str, config: ModelConfig) -> dict[str, bytes]:
     """The content of a Python step's folder, by relative path."""
-    content = {
-        CONFIG_FILE: format_config(config).encode(),
-        "1/model.py": (files("fsod_deploy.model_repository") / f"{role}.py").read_bytes(),
-    }
-    for package, modules in _LIBRARY.items():
-        folder = PurePosixPath("1/fsod_deploy", package)
-        content[f"{folder}/__init__.py"] = "".join(f"from .{module} import *\n" for module in modules).encode()
-        for module in modules:
-            content[f"{folder}/{module}.py"] = files("fsod_deploy").joinpath(package, f"{module}.py").read_bytes()
-    return content
-
-
-def write_files(folder: Path, content: dict[str, bytes]) -> None:
-    for name, data in content.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(data)
+    sources = {f"1/{name}": source for name, source in sources_of(role).items()}
+    return {CONFIG_FILE: format_config(config).encode()} | sources
 
 
 def write_graph_step(

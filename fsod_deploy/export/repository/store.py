@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from ...errors import FsodError
 from ...progress import log
-from ...runtime import TaskRecord, list_tasks
+from ...runtime import DamagedTask, TaskRecord, read_task, steps_in_use
 
 _LOCK_FILE = ".fsod-deploy.lock"
 
@@ -32,11 +32,18 @@ def locked(repository: Path) -> Iterator[None]:
         raise
 
 
+def current_version(task: Path) -> TaskRecord | None:
+    """None for a new task, and for one whose config is damaged."""
+    try:
+        return read_task(task)
+    except DamagedTask:
+        return None
+
+
 def retire(repository: Path, superseded: TaskRecord) -> None:
     """Move the steps that no task runs any longer into their version's folder, where Triton does not load them."""
     try:
-        in_use = {name for task in list_tasks(repository) for name in task.steps.names}
-        for name in set(superseded.steps.names) - in_use:
+        for name in set(superseded.steps.names) - steps_in_use(repository):
             (repository / name).rename(repository / superseded.name / str(superseded.version) / name)
     except (OSError, FsodError) as error:
         log.warning("The change is complete, but the steps of version %d stay in place: %s", superseded.version, error)

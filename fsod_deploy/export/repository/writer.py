@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,10 +20,12 @@ from ...progress import log
 from ...runtime import (
     ALL_TASKS,
     CONFIG_FILE,
+    PREPROCESS_REVISION,
     PROVENANCE_FILE,
     STEP_NAME,
     VERSION_CONFIG_FILE,
     Canvas,
+    DamagedTask,
     Decoding,
     ExportedDetector,
     Precision,
@@ -33,17 +35,17 @@ from ...runtime import (
     format_config,
     graph_path,
     has_config,
-    list_tasks,
     read_config,
     read_task,
+    write_files,
 )
 from ..backends.interface import TritonBackend
 from ..backends.table import find_backend
 from .configs import ensemble_config, python_config
-from .sharing import PREPROCESS_REVISION, explain_unshared, shared_preprocess
+from .sharing import explain_unshared, shared_preprocess
 from .signatures import Signature, config_signature, postprocess_signature, preprocess_signature
-from .steps import python_step_files, step_name, write_files, write_graph_step
-from .store import locked, retire
+from .steps import python_step_files, step_name, write_graph_step
+from .store import current_version, locked, retire
 
 # Triton does not undo percent-encoding in its URLs, so a name must stand in one as it is.
 _TASK_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.+=@,~-]{0,127}")
@@ -70,8 +72,9 @@ def check_destination(repository: Path, name: str) -> None:
     entries = [entry for entry in repository.glob("[!.]*") if entry.name != "lost+found"]
     if entries and not any(map(has_config, entries)):
         raise FsodError(f"{repository} is not empty, and is not a model repository. Choose another --out.")
-    if (repository / name).exists() and name not in {task.name for task in list_tasks(repository)}:
-        raise FsodError(f"{repository / name} exists, and is not a task of fsod-deploy. Choose another --name.")
+    with suppress(DamagedTask):  # the new version mends it
+        if (repository / name).exists() and not read_task(repository / name):
+            raise FsodError(f"{repository / name} exists, and is not a task of fsod-deploy. Choose another --name.")
 
 
 class StagedTask:
@@ -98,7 +101,7 @@ class StagedTask:
         provenance_json = json.dumps(provenance, indent=2) + "\n"
         with locked(repository), ExitStack() as undo:
             check_destination(repository, name)
-            previous = read_task(repository / name)
+            previous = current_version(repository / name)
             version = max(self.record.version, _next_version(repository / name))
             record = self.record.model_copy(update={"version": version})
             self._check_same_trunk()
@@ -106,7 +109,7 @@ class StagedTask:
 
             config = format_config(ensemble_config(record, self._signatures))
             stored = {VERSION_CONFIG_FILE: config.encode(), PROVENANCE_FILE: provenance_json.encode()}
-            if previous is None:
+            if not (repository / name).exists():
                 with staged(repository / name) as folder:
                     write_files(folder / str(version), stored)
                     write_files(folder, {CONFIG_FILE: config.encode()})

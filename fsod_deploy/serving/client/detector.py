@@ -3,10 +3,10 @@
 import io
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,8 @@ from .remote import connect, served_task, served_tasks
 from .state import read_state
 from .transport import OUTPUTS, Refused, Transport, device_of
 
-# Larger images are compressed: a batch of them would pass the 64 MB that current servers accept over HTTP.
+_MOST_BATCH_BYTES = 20_000_000
+# Larger images are compressed, as they take a large share of what a server holds at once.
 _MOST_PLAIN_PIXELS = 2_100_000
 
 
@@ -61,8 +62,11 @@ class TritonDetector(Detector):
         raise FsodError(f"The server at {self._url} {problem}. End the address with one of: {', '.join(tasks)}.")
 
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
-        outputs = _infer(self._transport, self._url, self.record.name, images, threshold, OUTPUTS)
-        return [_unpadded(outputs, row) for row in range(len(images))]
+        found = []
+        for request in _requests(images):
+            outputs = _infer(self._transport, self._url, self.record.name, request, threshold, OUTPUTS)
+            found += [_unpadded(outputs, row) for row in range(len(request))]
+        return found
 
     def _own_decoding(self) -> Decoding:
         return self.record.decoding
@@ -103,24 +107,40 @@ class TritonGroup(TaskGroup):
 
     def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]:
         wanted = [f"{task}/{name}" for task in self.classes for name in OUTPUTS]
-        outputs = _infer(self._transport, self._url, ALL_TASKS, [image], threshold, wanted)
+        outputs = _infer(self._transport, self._url, ALL_TASKS, next(_requests([image])), threshold, wanted)
         return {task: _unpadded({name: outputs[f"{task}/{name}"] for name in OUTPUTS}, 0) for task in self.classes}
 
     def close(self) -> None:
         self._transport.close()
 
 
+class _Sent(NamedTuple):
+    content: bytes
+    path: str | None
+
+
+def _requests(images: Sequence[ImageSource]) -> Iterator[list[_Sent]]:
+    """The images, in as few requests as leave room in the server for other clients."""
+    request: list[_Sent] = []
+    for image in images:
+        sent = _Sent(_encoded(image), path_of(image))
+        check_length(len(sent.content), sent.path)
+        if request and sum(len(each.content) for each in (*request, sent)) > _MOST_BATCH_BYTES:
+            yield request
+            request = []
+        request.append(sent)
+    yield request
+
+
 def _infer(
     transport: Transport,
     url: str,
     model: str,
-    images: Sequence[ImageSource],
+    images: Sequence[_Sent],
     threshold: float | None,
     outputs: Sequence[str],
 ) -> Arrays:
-    encoded = [_encoded(image) for image in images]
-    for image, content in zip(images, encoded, strict=True):
-        check_length(len(content), path_of(image))
+    encoded = [image.content for image in images]
     parameters = {} if threshold is None else {"threshold": repr(threshold)}
     try:
         return transport.infer(model, np.array(encoded, object)[:, None], parameters, outputs)
@@ -128,10 +148,10 @@ def _infer(
         raise _from_wire(error.problem, url, images) from None
 
 
-def _from_wire(reply: str, url: str, images: Sequence[ImageSource]) -> FsodError:
+def _from_wire(reply: str, url: str, images: Sequence[_Sent]) -> FsodError:
     """Triton carries a step's error as text alone. The steps in stored repositories fix these words."""
     if bad := re.search(r"Image (\d+) of \d+: (.*)", reply, re.DOTALL):
-        path = path_of(images[int(bad[1]) - 1])
+        path = images[int(bad[1]) - 1].path
         return ImageError(bad[2].replace("The image", path or "The image", 1), path=path)
     if NMS_NOT_CONVERGED in reply:
         return ImageError(NMS_NOT_CONVERGED)

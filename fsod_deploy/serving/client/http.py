@@ -122,7 +122,7 @@ class HttpTransport:
         if response.status in (401, 403) and "restricted" not in message:
             return denied(self._url)
         if response.status == 413:
-            return FsodError(f"The request is too large for {self._url}. Send fewer or smaller images.")
+            return FsodError(f"The request is too large for {self._url}. {message or 'Send smaller images.'}")
         if message and response.status not in (502, 503, 504):
             return Refused(message)
         advice = message or "Check that it is Triton's HTTP port."

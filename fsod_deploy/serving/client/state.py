@@ -30,7 +30,7 @@ def stamp_of(task: Path) -> int:
 
 
 def read_state(transport: Transport) -> State | None:
-    """None for a Triton that `serve` did not start, or that has no task left."""
+    """None for a Triton that `serve` did not start, and for one of release 0.1 that has no task left."""
     try:
         return State.model_validate_json(transport.config(ALL_TASKS)["parameters"][STATE_PARAMETER]["string_value"])
     except (Refused, KeyError):
@@ -44,7 +44,7 @@ def require_live(transport: Transport, url: str) -> None:
 
 
 def _hides_its_models(transport: Transport) -> bool:
-    """As a live server does, which has no state to read once its last task has gone."""
+    """As a live server does. That of release 0.1 has no state to read once its last task has gone."""
     try:
         transport.models()
     except Refused:

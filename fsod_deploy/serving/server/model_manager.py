@@ -14,7 +14,7 @@ from ...progress import log
 from ...runtime import ALL_TASKS, LAST, TaskRecord, has_config, read_task
 from ..client.http import HttpTransport
 from ..client.state import Failure, State, stamp_of
-from ..client.transport import OUTPUTS, Refused
+from ..client.transport import OUTPUTS
 from .staging import StagedVersion, StagingRepository
 from .wiring import all_tasks_config
 
@@ -31,18 +31,36 @@ class ModelManager:
     def __init__(
         self, staging: StagingRepository, tasks: Sequence[TaskRecord], check: Callable[[TaskRecord], None], live: bool
     ) -> None:
-        self._live = live
+        self.live = live
         self._staging = staging
         self._check = check
         self._seen = {task.name: stamp_of(staging.repository / task.name) for task in tasks}
         self.serving = {task.name: staging.place(task.name) for task in tasks}
         self._failures: dict[str, Failure] = {}
         self._tried: dict[str, int] = {}  # by task: `_bytes_of` it at the last try
+        self._tried_again: set[tuple[str, int]] = set()  # tasks and stamps
         self._leaving: list[StagedVersion] = []
         self._left_at = 0.0
         self._revision = 0
         for name, placed in self.serving.items():
             staging.publish(name, placed.ensemble)
+        self._publish_all_tasks()
+
+    def models(self) -> set[str]:
+        """The steps that answer requests."""
+        return {model for placed in list(self.serving.values()) for model in placed.models}
+
+    def reset(self) -> None:
+        """For a new Triton, leave staged only what serves. A version that failed may have failed by the old one's
+        death, and gets one more try."""
+        for placed in self._leaving:
+            self._staging.release(placed)
+        self._leaving = []
+        for name, failure in self._failures.items():
+            if (name, failure.stamp) not in self._tried_again:
+                self._tried_again.add((name, failure.stamp))
+                self._seen[name] = 0
+        self._staging.keep_only({*self.serving, *self.models(), ALL_TASKS})
         self._publish_all_tasks()
 
     def follow(self, control: HttpTransport) -> None:
@@ -61,14 +79,14 @@ class ModelManager:
                 del self._seen[name]
                 self._failures.pop(name, None)
                 if name in self.serving:
-                    control.unload(name)
                     self._staging.delete([name])
                     self._leave(self.serving.pop(name))
+                    control.unload(name)
                     log.info("Removed %s.", name)
         finally:
             if self._state() != before:
                 self._publish_all_tasks()
-                control.load(ALL_TASKS) if self.serving else control.unload(ALL_TASKS)
+                control.load(ALL_TASKS)
         self._sweep(control)
 
     def drain(self, control: HttpTransport, seconds: float) -> None:
@@ -105,6 +123,8 @@ class ModelManager:
         except (FsodError, OSError) as error:
             if old:
                 self._staging.publish(name, old.ensemble)
+            else:
+                self._staging.delete([name])
             if new:
                 self._discard([new], control)
             self._failures[name] = Failure(stamp=stamp, reason=str(error).split("\n\nAt:")[0])
@@ -143,7 +163,7 @@ class ModelManager:
         needed = {model for placed in (*self.serving.values(), *self._leaving) for model in placed.models}
         unneeded = {model for placed in gone for model in placed.models} - needed
         for model in unneeded:
-            with suppress(Refused):
+            with suppress(FsodError):
                 control.unload(model)
         self._staging.delete(unneeded)
         for placed in gone:
@@ -151,12 +171,12 @@ class ModelManager:
 
     def _state(self) -> State:
         heads = {name: placed.record.steps.head for name, placed in sorted(self.serving.items())}
-        return State(heads=heads, failures=dict(self._failures), live=self._live)
+        return State(heads=heads, failures=dict(self._failures), live=self.live)
 
     def _publish_all_tasks(self) -> None:
         self._revision += 1
-        if ensembles := {name: placed.ensemble for name, placed in self.serving.items()}:
-            self._staging.publish(ALL_TASKS, all_tasks_config(ensembles, self._revision, self._state().model_dump()))
+        ensembles = {name: placed.ensemble for name, placed in self.serving.items()}
+        self._staging.publish(ALL_TASKS, all_tasks_config(ensembles, self._revision, self._state().model_dump()))
 
 
 def _send_image(

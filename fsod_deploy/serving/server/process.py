@@ -4,41 +4,87 @@ import errno
 import os
 import re
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ...errors import FsodError
+import psutil
 
+from ...errors import FsodError
+from ...runtime import STEP_NAME
+from ..client.connection import Connection
+from ..client.http import HttpTransport
+from ..front.upstream import Address
+
+# Triton's locked APIs, such as the one that would run any code that it is sent, answer only to this header's secret.
+KEY = "fsod-deploy-control"
 # Log lines after which Triton will never be ready, though it may not exit.
 _LOAD_FAILURE = re.compile(r"(failed to load '|Poll failed for model|\S+: error while loading shared).*\n")
+# Its input ends when this process does, even by SIGKILL. It then clears away what `kill` and `scratch_folder` would.
+_REAPER = 'read -r _; kill -s KILL -- "-$1"; sleep 1; rm -rf -- /dev/shm/"$2"* "$3"'
 
 
 class TritonProcess:
-    """`shared_memory` is how the names of its regions begin."""
+    """It listens at `address`. `shared_memory` is how the names of its regions begin."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], log: Path, shared_memory: str) -> None:
-        self._log = log
-        self._shared_memory = shared_memory
-        # setpriv has the kernel stop Triton if the thread that started it dies, even by SIGKILL.
-        if threading.current_thread() is threading.main_thread() and (setpriv := shutil.which("setpriv")):
-            command = [setpriv, "--pdeathsig=TERM", *command]
-        with log.open("wb") as output:
+    def __init__(
+        self,
+        command: list[str],
+        environment: dict[str, str],
+        scratch: Path,
+        *,
+        address: Address,
+        secret: str,
+        shared_memory: str,
+    ) -> None:
+        self.address = address
+        self._secret, self._shared_memory = secret, shared_memory
+        self._log = scratch / "triton.log"
+        self._steps: dict[psutil.Process, str] = {}  # the model that each runs
+        with self._log.open("wb") as output:
             # In a process group of its own, Ctrl-C does not reach the steps before Triton has drained them.
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
+            self._reaper = subprocess.Popen(
+                ["/bin/sh", "-c", _REAPER, "reaper", str(self.process.pid), shared_memory, scratch],
+                env={"PATH": os.defpath},
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def connect(self, timeout: float) -> closing[HttpTransport]:
+        """Never kept open, as Triton's stop waits for idle connections."""
+        settings = Connection({KEY: self._secret}, timeout, retries=0)
+        return closing(HttpTransport("http", self.address.host, self.address.http, settings))
+
+    def note_steps(self, needed: Collection[str] = ()) -> None:
+        """Learn of new step processes, while they still show their model. Forget those that were unloaded."""
+        steps = {each: model for each, model in self._steps.items() if model in needed or each.is_running()}
+        with suppress(psutil.Error):
+            for child in set(psutil.Process(self.process.pid).children()) - steps.keys():
+                if model := STEP_NAME.search(" ".join(child.cmdline())):
+                    steps[child] = model[0]
+        self._steps = steps
+
+    def death(self, needed: Collection[str]) -> str | None:
+        """What has died: Triton, or the process of one of the `needed` models."""
+        if (status := self.process.poll()) is not None:
+            return f"Triton stopped with status {status}.\n{self.log_tail()}"
+        dead = (model for each, model in self._steps.items() if model in needed and not _is_alive(each))
+        return next((f"The process of the step {model} died." for model in dead), None)
 
     def wait_until(self, is_ready: Callable[[], bool], seconds: float, what: object) -> None:
         deadline = time.monotonic() + seconds
         while self.process.poll() is None and not _LOAD_FAILURE.search(self._log.read_text(errors="replace")):
+            self.note_steps()
             if is_ready():
                 return
             if time.monotonic() > deadline:
@@ -60,11 +106,22 @@ class TritonProcess:
 
     def kill(self) -> None:
         """End what is left of it, and remove the shared memory that only a clean exit frees."""
+        if self._reaper.returncode is not None:  # done before, and the group's number may be another's by now
+            return
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
         for region in Path("/dev/shm").glob(f"{self._shared_memory}*"):
             region.unlink(missing_ok=True)
+        self._reaper.kill()
+        self._reaper.communicate()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def free_ports(host: str, wanted: dict[str, int]) -> tuple[str, dict[str, int]]:

@@ -9,8 +9,9 @@ import hashlib
 import json
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
@@ -25,8 +26,11 @@ from ...runtime import (
     find_step,
     format_config,
     graph_path,
+    is_outdated,
     parse_record,
     read_config,
+    sources_of,
+    write_files,
 )
 from .wiring import add_slots, pool_config, put_on_slot, set_device, set_parameter
 
@@ -84,6 +88,8 @@ class StagingRepository:
             set_device(configs[role], self._device)
         for role in ("preprocess", "trunk") if self._pooled else steps:
             fill = _linker(steps[role], record.format) if role in ("trunk", "head") else _copier(steps[role])
+            if role == "preprocess" and is_outdated(configs[role]):
+                fill = partial(write_files, content=sources_of(role))
             self._add(steps[role].name, configs[role], fill)
         pool = self._add_pool(configs["head"], configs["postprocess"]) if self._pooled else None
 
@@ -98,10 +104,12 @@ class StagingRepository:
         """Write an ensemble for Triton to load, in place of any other of that name."""
         (version,) = ensemble.version_policy.specific.versions
         (self.folder / name / str(version)).mkdir(parents=True, exist_ok=True)
+        if ensemble.backend == "python":
+            shutil.copyfile(Path(__file__).with_name("no_tasks.py"), self.folder / name / str(version) / "model.py")
         write_text(self.folder / name / CONFIG_FILE, format_config(ensemble))
         for folder in (self.folder / name).glob("[0-9]*"):
             if folder.name != str(version):
-                folder.rmdir()
+                shutil.rmtree(folder)
 
     def expect_last_request(self) -> None:
         (self._slot_folder / LAST).touch()
@@ -113,6 +121,9 @@ class StagingRepository:
     def delete(self, models: Iterable[str]) -> None:
         for name in models:
             shutil.rmtree(self.folder / name, ignore_errors=True)
+
+    def keep_only(self, models: Collection[str]) -> None:
+        self.delete([folder.name for folder in self.folder.iterdir() if folder.name not in models])
 
     def _add_pool(self, head: ModelConfig, postprocess: ModelConfig) -> str:
         config = pool_config(head, postprocess, self._slot_count)

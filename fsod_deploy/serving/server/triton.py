@@ -3,7 +3,7 @@
 import atexit
 import os
 import secrets
-import threading
+from collections.abc import Collection
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,15 @@ from ...runtime import (
     parse_device,
     require_tasks,
 )
-from ..client.connection import Connection
-from ..client.http import HttpTransport
 from ..client.transport import device_of
+from ..front.listener import Front
+from ..front.room import Room
+from ..front.upstream import Address
 from .installation import Installation, TritonUnavailable, find_triton
 from .model_manager import ModelManager
-from .process import TritonProcess, free_ports, scratch_folder
+from .process import KEY, TritonProcess, free_ports, scratch_folder
 from .staging import StagingRepository
+from .supervisor import Supervisor
 
 __all__ = ["Server", "TritonUnavailable"]
 
@@ -36,18 +38,17 @@ __all__ = ["Server", "TritonUnavailable"]
 _CUDA_POOL_BYTES = 1 << 30
 # A live server has this many slots beyond its first tasks'. A version that is replaced holds one for some seconds.
 _SPARE_SLOTS = 128
-_POLL_SECONDS = 0.3
-_LOAD_SECONDS = 300
 # After the last request, Triton waits this long for clients that keep an idle connection open.
 _EXIT_SECONDS = 5
-# Triton's own API for loading models, which would run any code that it is sent, answers only to this header's secret.
-_KEY = "fsod-deploy-control"
+# They let any client read this machine's shared memory, or have Triton write files.
+_SIDE_APIS = ("shared-memory", "logging", "trace")
 
 
 class Server:
     """Triton, serving every task of a repository until `close`, or the end of a `with` block. Port 0 picks a free one.
 
     A `live` server follows the changes to its repository. At the end, requests in flight have `grace` seconds.
+    `fsod_deploy.serve` explains the other arguments.
     """
 
     http_url: str
@@ -69,7 +70,15 @@ class Server:
         max_queue: int = 64,
         grace: int = 30,
         start_timeout: float = 300,
+        max_body: int = 90,
+        bare: bool = False,
+        open_apis: Collection[str] = (),
     ) -> None:
+        if unknown := set(open_apis) - set(_SIDE_APIS):
+            raise FsodError(f"There is no API {min(unknown)!r} to open. Choose from: {', '.join(_SIDE_APIS)}.")
+        self._locked = [api for api in _SIDE_APIS if api not in open_apis] + ["model-repository"] * live
+        self._max_body = max_body
+        self._bare = bare
         self._repository = Path(repository)
         self._host = host
         self._ports = {"http": http_port, "grpc": grpc_port, "metrics": metrics_port}
@@ -86,7 +95,8 @@ class Server:
 
     @property
     def pid(self) -> int:
-        return self._triton.process.pid
+        """Triton's, which changes when it is started again."""
+        return self._supervisor.triton.process.pid
 
     def __repr__(self) -> str:
         return f"Server({self._repository}: {f'{self.http_url}, {self.grpc_url}' if self._resources else 'stopped'})"
@@ -103,7 +113,7 @@ class Server:
         for task in tasks:
             check(task)
         _warn_of_other_models(self._repository, tasks)
-        reachable = "127.0.0.1" if address == "0.0.0.0" else address
+        reachable = _reachable(address)
         self.http_url = f"http://{reachable}:{ports['http']}"
         self.grpc_url = f"grpc://{reachable}:{ports['grpc']}"
         self.metrics_url = f"http://{reachable}:{ports['metrics']}/metrics"
@@ -116,11 +126,8 @@ class Server:
                 self._repository, scratch, device, pooled=installation.embedded, queue=queue, slots=slots
             )
             self._manager = ModelManager(staging, tasks, check, self._live)
-            secret, shared_memory = secrets.token_hex(16), f"fsod_deploy_{secrets.token_hex(6)}_"
             command, environment = installation.prepare(scratch)
-            command += [f"--model-repository={staging.folder}", *self._options(secret, shared_memory)]
-            for service, port in ports.items():
-                command += [f"--{service}-address={address}", f"--{service}-port={port}"]
+            command.append(f"--model-repository={staging.folder}")
             if self._device.gpu is not None:  # Triton sees only that one, as its GPU 0
                 environment["CUDA_VISIBLE_DEVICES"] = _visible_as(self._device.gpu)
             if device == "cpu":
@@ -128,58 +135,50 @@ class Server:
             elif not installation.embedded:
                 command.append(f"--cuda-memory-pool-byte-size=0:{_CUDA_POOL_BYTES}")
 
-            self._triton = TritonProcess(command, environment, scratch / "triton.log", shared_memory)
-            resources.callback(self._triton.kill)
-            self._control = reachable, ports["http"], secret
-            with self._connect(5) as transport:
-                self._triton.wait_until(transport.is_ready, self._start_timeout, self._repository)
+            launch = partial(self._launch, command, environment, scratch, address, ports)
+            self._supervisor = Supervisor(launch, self._manager, self._start_timeout, self._repository)
+            resources.enter_context(closing(self._supervisor))
+            self._front = resources.enter_context(ExitStack())
+            if not self._bare:
+                room = Room(self._max_queue, self._max_body * 10**6)
+                self._front.enter_context(closing(Front(self._supervisor, room, address, ports["http"], ports["grpc"])))
+            self._supervisor.start()
+            with self._supervisor.triton.connect(5) as transport:
                 self.device = device_of(transport.config(tasks[0].steps.trunk))
-            self._stopping = threading.Event()
-            self._follower = threading.Thread(target=self._follow, daemon=True)
-            if self._live:
-                self._follower.start()
             atexit.register(self.close)
             resources.callback(atexit.unregister, self.close)
             self._resources = resources.pop_all()
         return self
 
-    def _options(self, secret: str, shared_memory: str) -> list[str]:
+    def _launch(
+        self, command: list[str], environment: dict[str, str], scratch: Path, host: str, ports: dict[str, int]
+    ) -> TritonProcess:
+        """Behind the front, Triton answers requests on free ports of the loopback."""
+        own_host, own = (host, ports) if self._bare else free_ports("127.0.0.1", {"http": 0, "grpc": 0})
+        secret, shared_memory = secrets.token_hex(16), f"fsod_deploy_{secrets.token_hex(6)}_"
         options = [
+            *(f"--{service}-address={own_host}" for service in ("http", "grpc")),
+            *(f"--{service}-port={own[service]}" for service in ("http", "grpc")),
+            f"--metrics-address={host}",
+            f"--metrics-port={ports['metrics']}",
             "--disable-auto-complete-config",
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
+            f"--model-control-mode={'explicit' if self._live else 'none'}",
         ]
-        if not self._live:
-            return [*options, "--model-control-mode=none"]
-        return [
-            *options,
-            "--model-control-mode=explicit",
-            "--load-model=*",
-            "--strict-readiness=false",  # or one version that fails to load would mark the whole server as not ready
-            f"--http-restricted-api=model-repository:{_KEY}={secret}",
-            f"--grpc-restricted-protocol=model-repository:{_KEY}={secret}",
-        ]
-
-    def _connect(self, timeout: float) -> closing[HttpTransport]:
-        """Never kept open, as Triton's stop waits for idle connections."""
-        host, port, secret = self._control
-        return closing(HttpTransport("http", host, port, Connection({_KEY: secret}, timeout, retries=0)))
-
-    def _follow(self) -> None:
-        complained = ""
-        while not self._stopping.wait(_POLL_SECONDS):
-            try:
-                with self._connect(_LOAD_SECONDS) as control:
-                    self._manager.follow(control)
-            except (FsodError, OSError) as error:
-                if str(error) != complained and not self._stopping.is_set():
-                    log.warning("%s cannot be followed just now: %s", self._repository, error)
-                complained = str(error)
+        if self._live:  # with strict readiness, one version that fails to load would mark the server as not ready
+            options += ["--load-model=*", "--strict-readiness=false"]
+        if self._locked:
+            lock = f"{','.join(self._locked)}:{KEY}={secret}"
+            options += [f"--http-restricted-api={lock}", f"--grpc-restricted-protocol={lock}"]
+        address = Address(_reachable(own_host), own["http"], own["grpc"])
+        return TritonProcess(
+            [*command, *options], environment, scratch, address=address, secret=secret, shared_memory=shared_memory
+        )
 
     def wait(self) -> NoReturn:
-        """Block while the server runs. A signal handler's exception is the way out; Triton's own end is an error."""
-        status = self._triton.process.wait()
-        raise FsodError(f"Triton stopped with status {status}.\n{self._triton.log_tail()}")
+        """Block while the server runs. A signal handler's exception is the way out; giving up is an error."""
+        raise FsodError(self._supervisor.wait())
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -190,13 +189,13 @@ class Server:
         if resources is None:
             return
         with resources:
-            self._stopping.set()
-            with self._connect(self._grace) as control:
-                self._manager.drain(control, self._grace)
-            self._triton.stop(_EXIT_SECONDS + 2)
-            if self._follower.is_alive():
-                self._triton.kill()
-                self._follower.join()
+            self._supervisor.drain(self._grace)
+            self._front.close()
+            self._supervisor.triton.stop(_EXIT_SECONDS + 2)
+
+
+def _reachable(host: str) -> str:
+    return "127.0.0.1" if host == "0.0.0.0" else host
 
 
 def _choose_device(asked: Device, installation: Installation) -> str | None:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 
-from tritonclient.grpc.model_config_pb2 import TYPE_INT32, ModelConfig, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import TYPE_INT32, TYPE_STRING, ModelConfig, ModelInstanceGroup
 
 from ...runtime import SLOTTED, STATE_PARAMETER
 
@@ -61,8 +61,13 @@ def put_on_slot(ensemble: ModelConfig, slot: int, pool: str | None) -> None:
 
 def all_tasks_config(ensembles: Mapping[str, ModelConfig], version: int, state: object) -> ModelConfig:
     """One ensemble with the outputs TASK/boxes and so on. Triton runs only the steps behind those asked for."""
-    config = ModelConfig(platform="ensemble", max_batch_size=min(each.max_batch_size for each in ensembles.values()))
-    config.input.extend(next(iter(ensembles.values())).input)
+    if ensembles:
+        config = ModelConfig(platform="ensemble", input=next(iter(ensembles.values())).input)
+        config.max_batch_size = min(each.max_batch_size for each in ensembles.values())
+    else:  # an ensemble needs a step
+        config = ModelConfig(backend="python", max_batch_size=1, instance_group=[{"kind": "KIND_CPU"}])
+        config.input.add(name="image", data_type=TYPE_STRING, dims=[1])
+        config.output.add(name="count", data_type=TYPE_INT32, dims=[1])
     config.version_policy.specific.versions.append(version)
     set_parameter(config, STATE_PARAMETER, state)
     merged: dict[str, int] = {}  # from a model and its inputs to the step that runs it on them

@@ -1,0 +1,37 @@
+"""The source files of Triton's Python steps. Each carries what it imports, so it runs without fsod-deploy."""
+
+from importlib.resources import files
+from pathlib import Path, PurePosixPath
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+# Raise this when the first step is corrected. `serve` then runs its own code in place of an earlier revision's.
+PREPROCESS_REVISION = 2
+
+_LIBRARY = {
+    "": ("errors",),
+    "data": ("deep_images", "images"),
+    "runtime": ("admission", "detections", "postprocessing", "preprocessing", "sent_images", "step_support"),
+}
+
+
+def sources_of(role: str) -> dict[str, bytes]:
+    """By their path in the folder of the step's version."""
+    sources = {"model.py": (files("fsod_deploy.model_repository") / f"{role}.py").read_bytes()}
+    for package, modules in _LIBRARY.items():
+        folder = PurePosixPath("fsod_deploy", package)
+        sources[f"{folder}/__init__.py"] = "".join(f"from .{module} import *\n" for module in modules).encode()
+        for module in modules:
+            sources[f"{folder}/{module}.py"] = files("fsod_deploy").joinpath(package, f"{module}.py").read_bytes()
+    return sources
+
+
+def is_outdated(preprocess: ModelConfig) -> bool:
+    revision = preprocess.parameters["revision"].string_value if "revision" in preprocess.parameters else ""
+    return (int(revision) if revision.isdecimal() else 1) < PREPROCESS_REVISION
+
+
+def write_files(folder: Path, content: dict[str, bytes]) -> None:
+    for name, data in content.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)

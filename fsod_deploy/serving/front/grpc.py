@@ -1,0 +1,184 @@
+"""The relay on `--grpc-port`. It hands HTTP/2 frames through, and resets the calls that the room has no place for.
+
+gRPC's libraries hold a whole message before they look at its size. Here the size is read from the five bytes that
+begin each message, and the message is never held.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+import hpack
+from hyperframe.exceptions import HyperframeError
+from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, RstStreamFrame
+
+from .room import STALL_SECONDS, Inflater, Place, Refusal, Room
+from .upstream import Upstream
+
+_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_MOST_FRAME_BYTES = 1 << 18  # longer data is cut into frames of this size
+_INVALID_ARGUMENT, _UNAVAILABLE = 3, 14  # gRPC's statuses
+_NO_ERROR, _CANCEL = 0, 8  # HTTP/2's
+
+
+class _Messages:
+    """Finds the messages in one direction of a call."""
+
+    def __init__(self) -> None:
+        self._prefix = b""
+        self._left = 0
+
+    @property
+    def midway(self) -> bool:
+        return bool(self._prefix or self._left)
+
+    def split(self, data: bytes) -> Iterator[tuple[bool, int] | bytes]:
+        """Whether a message is compressed and its size, as it begins. Then the pieces of its content."""
+        at = 0
+        while at < len(data):
+            piece = data[at : at + (self._left or 5 - len(self._prefix))]
+            at += len(piece)
+            if self._left:
+                self._left -= len(piece)
+                yield piece
+            elif len(prefix := self._prefix + piece) < 5:
+                self._prefix = prefix
+            else:
+                self._prefix, self._left = b"", int.from_bytes(prefix[1:])
+                yield bool(prefix[0]), self._left
+
+
+@dataclass
+class _Call:
+    method: bytes
+    requests: _Messages = field(default_factory=_Messages)
+    answers: _Messages = field(default_factory=_Messages)
+    places: deque[Place] = field(default_factory=deque)  # of the requests that have no answer yet
+    inflater: Inflater | None = None
+    has_headers: bool = False  # from Triton
+
+
+async def relay(upstream: Upstream, room: Room, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Serve one client's connection. To the client, its end means UNAVAILABLE."""
+    ended = OSError, EOFError, HyperframeError, hpack.HPACKError
+    with closing(writer), suppress(*ended):
+        if await reader.readexactly(len(_PREFACE)) != _PREFACE or (address := upstream.address) is None:
+            return
+        triton_reader, triton = await asyncio.open_connection(address.host, address.grpc)
+        with closing(triton), closing(_Connection(room, writer, triton)) as connection:
+            triton.write(_PREFACE)
+            sides = [asyncio.create_task(connection.inward(reader)), asyncio.create_task(connection.out(triton_reader))]
+            try:
+                await next(asyncio.as_completed(sides))
+            finally:
+                for side in sides:
+                    side.cancel()
+                await asyncio.gather(*sides, return_exceptions=True)
+
+
+class _Connection:
+    def __init__(self, room: Room, client: asyncio.StreamWriter, triton: asyncio.StreamWriter) -> None:
+        self._room, self._client, self._triton = room, client, triton
+        self._calls: dict[int, _Call] = {}  # by stream
+        self._headers = hpack.Decoder()
+
+    async def inward(self, reader: asyncio.StreamReader) -> None:
+        async with asyncio.timeout(None) as stall:
+            async for frame, raw in _frames(reader):
+                if isinstance(frame, HeadersFrame):
+                    path = dict(self._headers.decode(frame.data, raw=True)).get(b":path", b"")
+                    self._calls.setdefault(frame.stream_id, _Call(path.rpartition(b"/")[2]))
+                elif isinstance(frame, RstStreamFrame):
+                    self._end(frame.stream_id)
+                elif isinstance(frame, DataFrame) and (call := self._calls.get(frame.stream_id)):
+                    try:
+                        await self._admit(call, frame.data)
+                    except Refusal as refusal:
+                        await self._refuse(frame.stream_id, call, refusal)
+                # Also the data of a call that was reset. Triton skips it, and keeps the count for flow control.
+                await _send(self._triton, raw)
+                midway = any(call.requests.midway for call in self._calls.values())
+                stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS if midway else None)
+
+    async def out(self, reader: asyncio.StreamReader) -> None:
+        async for frame, raw in _frames(reader):
+            if call := self._calls.get(frame.stream_id):
+                call.has_headers |= isinstance(frame, HeadersFrame)
+                for part in call.answers.split(frame.data) if isinstance(frame, DataFrame) else ():
+                    if isinstance(part, tuple) and call.places:
+                        call.places.popleft().leave()
+                if isinstance(frame, RstStreamFrame) or "END_STREAM" in frame.flags:
+                    self._end(frame.stream_id)
+            await _send(self._client, raw)
+
+    async def _admit(self, call: _Call, data: bytes) -> None:
+        for part in call.requests.split(data):
+            if isinstance(part, tuple):
+                compressed, size = part
+                # A refusal would end a whole stream of requests, so their number is left to the first step.
+                inference, queued = call.method in (b"ModelInfer", b"ModelStreamInfer"), call.method == b"ModelInfer"
+                call.places.append(Place(self._room, size, inference=inference, queued=queued))
+                call.inflater = Inflater(call.places[-1]) if compressed else None
+            elif call.inflater:
+                for _ in call.inflater.pieces(part):
+                    await asyncio.sleep(0)
+
+    async def _refuse(self, stream: int, call: _Call, refusal: Refusal) -> None:
+        self._end(stream)
+        await _send(self._triton, RstStreamFrame(stream, _CANCEL).serialize())
+        status = _UNAVAILABLE if refusal.status == 503 else _INVALID_ARGUMENT
+        headers = [] if call.has_headers else [(":status", "200"), ("content-type", "application/grpc")]
+        headers += [("grpc-status", str(status)), ("grpc-message", str(refusal))]
+        # Never indexed, as the client's table of headers must stay equal to Triton's.
+        block = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*header) for header in headers])
+        trailers = HeadersFrame(stream, block, flags=("END_HEADERS", "END_STREAM"))
+        await _send(self._client, trailers.serialize() + RstStreamFrame(stream, _NO_ERROR).serialize())
+
+    def _end(self, stream: int) -> None:
+        if call := self._calls.pop(stream, None):
+            for place in call.places:
+                place.leave()
+
+    def close(self) -> None:
+        for stream in list(self._calls):
+            self._end(stream)
+
+
+async def _send(writer: asyncio.StreamWriter, raw: bytes) -> None:
+    if writer.is_closing():
+        raise ConnectionResetError
+    writer.write(raw)
+    await writer.drain()
+
+
+async def _frames(reader: asyncio.StreamReader) -> AsyncIterator[tuple[Frame, bytes]]:
+    """Each frame with its bytes. Headers come with their continuations, as no frame may be put between these."""
+    while True:
+        start = await reader.readexactly(9)
+        frame, length = Frame.parse_frame_header(memoryview(start))
+        if isinstance(frame, DataFrame) and "PADDED" not in frame.flags and length > _MOST_FRAME_BYTES:
+            for left in range(length, 0, -_MOST_FRAME_BYTES):
+                data = await reader.readexactly(min(left, _MOST_FRAME_BYTES))
+                piece = DataFrame(frame.stream_id, data, flags=frame.flags if left <= _MOST_FRAME_BYTES else ())
+                yield piece, piece.serialize()
+            continue
+        raw = start + await _content(reader, frame, length, _MOST_FRAME_BYTES)
+        last = frame
+        while isinstance(frame, HeadersFrame) and "END_HEADERS" not in last.flags:
+            start = await reader.readexactly(9)
+            last, length = Frame.parse_frame_header(memoryview(start))
+            if not isinstance(last, ContinuationFrame):
+                raise HyperframeError("Headers break off.")
+            raw += start + await _content(reader, last, length, _MOST_FRAME_BYTES - len(raw))
+            frame.data += last.data
+        yield frame, raw
+
+
+async def _content(reader: asyncio.StreamReader, frame: Frame, length: int, most: int) -> bytes:
+    if length > most:
+        raise HyperframeError("A frame is too long.")
+    content = await reader.readexactly(length)
+    frame.parse_body(memoryview(content))
+    return content

@@ -1,0 +1,71 @@
+"""The thread in which the front listens, for as long as the server runs."""
+
+import asyncio
+import socket
+import threading
+from contextlib import suppress
+
+import aiohttp
+import uvicorn
+
+from .grpc import relay
+from .http import HttpFront
+from .room import Room
+from .upstream import Upstream
+
+_LAST_ANSWERS_SECONDS = 2
+_IDLE_SECONDS = 3600  # Triton keeps an idle connection for ever, and its clients count on that
+
+
+class Front:
+    def __init__(self, upstream: Upstream, room: Room, host: str, http_port: int, grpc_port: int) -> None:
+        import uvloop
+
+        self._upstream, self._room = upstream, room
+        self._http, self._grpc = (socket.create_server((host, port), backlog=2048) for port in (http_port, grpc_port))
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), name="front", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        """Hand on the last answers, and close every connection. Triton's stop would wait for the idle ones."""
+        self._stopping.set()
+        self._thread.join()
+
+    async def _serve(self) -> None:
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+        ) as session:
+            config = uvicorn.Config(
+                HttpFront(self._upstream, self._room, session),
+                interface="asgi3",
+                http="h11",  # which limits the size of headers
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                proxy_headers=False,
+                server_header=False,
+                date_header=False,
+                timeout_keep_alive=_IDLE_SECONDS,
+                timeout_graceful_shutdown=_LAST_ANSWERS_SECONDS,
+            )
+            http = uvicorn.Server(config)
+            serving = asyncio.create_task(http.serve([self._http]))
+            grpc = await asyncio.start_server(self._relay, sock=self._grpc, backlog=2048)
+            while not self._stopping.is_set():
+                await asyncio.sleep(0.1)
+            grpc.close()
+            http.should_exit = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_ANSWERS_SECONDS):
+                    while self._room.requests:
+                        await asyncio.sleep(0.02)
+            await serving
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(asyncio.CancelledError):  # as the thread ends
+            await relay(self._upstream, self._room, reader, writer)
