@@ -1,12 +1,16 @@
 """The fsod-deploy command. Each command's module imports the library only when it runs, so `--help` is instant."""
 
+import os
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 import click
 
 from fsod_deploy.errors import FsodError, UsageError
+from fsod_deploy.files import writing
 from fsod_deploy.progress import log_to_stderr
+from fsod_deploy.terminal import printable_output
 from fsod_deploy.version import __version__
 
 __all__ = ["main"]
@@ -44,9 +48,14 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
 
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        with nullcontext() if "_FSOD_DEPLOY_COMPLETE" in os.environ else printable_output():  # a shell reads bytes
+            return super().main(*arguments, **options)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with writing():
+                return super().invoke(ctx)
         except BrokenPipeError:
             raise  # click ends quietly
         except UsageError as error:

@@ -1,7 +1,7 @@
 """fsod-deploy completion"""
 
 import click
-from click.shell_completion import shell_complete
+from click.shell_completion import get_completion_class
 
 
 @click.command("completion")
@@ -14,4 +14,6 @@ def command(context: click.Context, shell: str) -> None:
     In ~/.bashrc or ~/.zshrc:       eval "$(fsod-deploy completion bash)"     (or zsh)
     In ~/.config/fish/config.fish:  fsod-deploy completion fish | source
     """
-    shell_complete(context.find_root().command, {}, "fsod-deploy", "_FSOD_DEPLOY_COMPLETE", f"{shell}_source")
+    completion = get_completion_class(shell)
+    assert completion
+    click.echo(completion(context.find_root().command, {}, "fsod-deploy", "_FSOD_DEPLOY_COMPLETE").source(), nl=False)

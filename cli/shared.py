@@ -10,6 +10,7 @@ import click
 
 from fsod_deploy.display import cell
 from fsod_deploy.errors import FsodError
+from fsod_deploy.terminal import printable, unfiltered
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -113,9 +114,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     from rich.console import Console
     from rich.table import Table
 
+    def shown(value: object) -> str:
+        return printable(cell(value), console.encoding).replace("\n", r"\n")
+
+    width = None if sys.stdout.isatty() else 200
+    console = Console(file=unfiltered(sys.stdout), markup=False, emoji=False, highlight=False, width=width)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for position, title in enumerate(header):
-        table.add_column(title, justify="right" if position else "left", overflow="fold")
+        table.add_column(shown(title), justify="right" if position else "left", overflow="fold")
     for row in rows:
-        table.add_row(*map(cell, row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+        table.add_row(*map(shown, row))
+    console.print(table)

@@ -1,14 +1,21 @@
 """Writing files whole or not at all, hashing them, and the user's cache folder."""
 
+import errno
 import hashlib
+import json
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from .errors import FsodError
+from .scratch import scratch_in
+
+
+class DiskFullError(FsodError, OSError):
+    """Code that can do without a file catches it as any other OSError."""
 
 
 def cache_root() -> Path:
@@ -21,21 +28,42 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def checksum_of(document: object) -> str:
+    """Of JSON's values, however they are laid out."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+@contextmanager
+def writing(target: Path | None = None) -> Iterator[None]:
+    """Explain a full disk, also where a library raises an error of its own for it. The outermost `target` is named."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and getattr(cause, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            cause = cause.__context__
+        explained = isinstance(error, FsodError) and not (target and isinstance(error, DiskFullError))
+        if explained or not isinstance(cause, OSError):
+            raise
+        state = "its disk is full" if cause.errno == errno.ENOSPC else "your disk quota is used up"
+        full = DiskFullError(
+            f"{target or cause.filename or 'A file'} cannot be written, because {state}.",
+            fix="Free some space, and try again. `fsod-deploy cache` shows what is cached, "
+            "FSOD_DEPLOY_CACHE moves that, and TMPDIR moves temporary files.",
+        )
+        full.errno = cause.errno
+        raise full from None
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a hidden, unused path beside `target`, and rename it to `target` if the block succeeds.
 
     The block may make a file or a folder there. A file replaces an existing one.
     """
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{uuid.uuid4().hex[:12]}")
-    try:
+    with writing(target), scratch_in(target.parent) as scratch:
         yield scratch
         scratch.replace(target)
-    finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
 
 
 def write_text(target: Path, text: str) -> None:

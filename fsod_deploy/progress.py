@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
@@ -10,9 +11,18 @@ from typing import TypeVar
 
 import click
 
+from .terminal import filter_stderr_again, printable, unfiltered
+
 T = TypeVar("T")
 
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 log = logging.getLogger("fsod_deploy")
+log.addFilter(_made_printable)
 
 
 class _Stderr(logging.Handler):
@@ -42,13 +52,16 @@ def track(
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    console, total = Console(stderr=True), total or length_hint(items)
+    console, total = Console(file=unfiltered(sys.stderr)), total or length_hint(items)
     title, note = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[status]}"))
     columns = title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True), note
     drawn = console.is_terminal and is_main_process()
     bar = Progress(*columns, console=console, redirect_stdout=False)
     with bar if drawn else nullcontext():
-        task, began = bar.add_task(description, total=total or None, status=""), time.monotonic()
+        if drawn:
+            filter_stderr_again()
+        task = bar.add_task(printable(description, console.encoding), total=total or None, status="")
+        began = time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
             if drawn:

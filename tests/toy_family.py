@@ -1,10 +1,12 @@
 """A whole model family in one file: colour features on a grid, and one square box per cell."""
 
+import json
 from dataclasses import dataclass
 from typing import Annotated
 
 import torch
 from annotated_types import Interval
+from PIL import Image
 from torch import nn
 from torchvision.ops import box_iou
 
@@ -95,3 +97,18 @@ GRID = ModelFamily(
     settings={"cells": Setting(Annotated[int, Interval(ge=1, le=8)])},
     downloads=lambda: [Download("grid", False, "nothing is needed")],
 )
+
+
+def squares(folder, names=("red", "green")):
+    """Labels that it learns with `cells: 4`: three images a class, each with a square of that class's colour."""
+    images, boxes = [], []
+    for number in range(3 * len(names)):
+        index, x, y = number % len(names), 32 * (number % 4), 32 * (number // 4)
+        image = Image.new("RGB", (128, 128))
+        image.paste(("red", "lime", "blue")[index], (x, y, x + 32, y + 32))
+        image.save(folder / f"{number}.png")
+        images.append({"id": number, "file_name": f"{number}.png", "width": 128, "height": 128})
+        boxes.append({"id": number, "image_id": number, "category_id": 1 + index, "bbox": [x, y, 32, 32]})
+    categories = [{"id": number, "name": name} for number, name in enumerate(names, 1)]
+    (folder / "labels.json").write_text(json.dumps({"images": images, "categories": categories, "annotations": boxes}))
+    return folder / "labels.json"

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ..errors import FsodError
 from ..files import staged
@@ -15,6 +14,8 @@ from ..models import choose_device
 from ..progress import log, log_to_stderr
 from ..runs import Run
 from ..runtime import parse_device, usable_cores
+from ..scratch import temporary_folder
+from ..terminal import printable_output
 from .job import Job
 from .recipe import make_recipe
 
@@ -24,8 +25,8 @@ def launch(job: Job, devices: int) -> Run:
     if (place := choose_device(job.device)).type == "cuda":
         choose_device(f"cuda:{(parse_device(job.device).gpu or 0) + devices - 1}")
     log.info("Training in %d processes, on %s.", devices, "a GPU each" if place.type == "cuda" else "the CPU")
-    with TemporaryDirectory(prefix="fsod-deploy-launch-") as folder:
-        request, outcome = Path(folder, "job"), Path(folder, "outcome")
+    with temporary_folder("launch") as folder:
+        request, outcome = folder / "job", folder / "outcome"
         request.write_bytes(pickle.dumps((vars(job) | {"recipe": None}, log.getEffectiveLevel())))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--rdzv-backend=c10d"]
         command += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", __name__, str(request), str(outcome)]
@@ -64,5 +65,6 @@ def _work(request: Path, outcome: Path) -> None:
 if __name__ == "__main__":
     watcher = threading.Thread(target=_end_with_launcher, daemon=True)
     watcher.start()
-    _work(*map(Path, sys.argv[1:]))
+    with printable_output():
+        _work(*map(Path, sys.argv[1:]))
     watcher.join()
