@@ -27,11 +27,12 @@ def command(context: click.Context, as_json: bool) -> None:
 @command.command("clear")
 @click.argument("kinds", nargs=-1, type=click.Choice(CACHE_KINDS))
 def _clear(kinds: tuple[str, ...]) -> None:
-    """Delete the trunk features, or the kinds that you name.
+    """Delete the trunk features and TensorRT's kernel timings, or the kinds that you name.
 
-    Features are computed again when they are needed. Weights are Detic's checkpoints, which its runs need. Images,
+    Those two come back when they are needed. Weights are Detic's checkpoints, which its runs need. Images,
     also called pictures, are those that LabelMe files embed, and come back when those files are read again.
+    So do archives, which are unpacked zip files.
     """
-    for kind in kinds or ("features",):
+    for kind in kinds or ("features", "tensorrt"):
         freed = clear_cache(kind)
         click.echo(f"Deleted {freed.files:,} files, {freed.bytes / 1e6:,.1f} MB, from {freed.path}.")

@@ -8,7 +8,13 @@ from ..errors import FsodError
 from ..files import cache_root
 
 # Per subfolder, the files that are ours. "pictures" holds the images that LabelMe files embed.
-_KINDS = {"features": ("*.safetensors", ".partial-*"), "weights": ("*.pth", ".partial-*"), "pictures": ("*/*",)}
+_KINDS = {
+    "features": ("*.safetensors", ".partial-*"),
+    "weights": ("*.pth", ".partial-*"),
+    "pictures": ("*/*",),
+    "archives": ("*/**/*",),
+    "tensorrt": ("*.timings", ".partial-*"),
+}
 _FOLDERS = {kind: kind for kind in _KINDS} | {"images": "pictures"}
 CACHE_KINDS = tuple(_FOLDERS)
 
@@ -20,7 +26,7 @@ class Usage(NamedTuple):
 
 
 def cache() -> dict[str, Usage]:
-    """What the cache holds: the `path`, `files` and `bytes` of "features", "weights" and "pictures"."""
+    """What the cache holds: the `path`, `files` and `bytes` of each kind that `clear_cache` takes."""
     return {kind: _usage(kind) for kind in _KINDS}
 
 
@@ -28,8 +34,9 @@ def clear_cache(kind: str = "features") -> Usage:
     """Delete one kind of cached file, and return what was there.
 
     Args:
-        kind: "features", which are computed again when needed; "weights", which Detic's runs need; or "images",
-            also called "pictures", which come back when their LabelMe files are read again.
+        kind: "features", which are computed again when needed; "weights", which Detic's runs need; "images",
+            also called "pictures", which come back when their LabelMe files are read again; "archives", which are
+            unpacked again likewise; or "tensorrt", the kernel timings that speed up the next build of a plan.
     """
     if kind not in CACHE_KINDS:
         raise FsodError(f"The cache has no {kind!r}. Choose one of {', '.join(CACHE_KINDS)}.")

@@ -33,17 +33,19 @@ def test_clearing_the_cache_takes_only_what_was_named(train, tmp_path, monkeypat
 
     monkeypatch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path))
     train()
-    (tmp_path / "weights").mkdir()
-    for name in ("weights/detic.pth", "features/notes.txt"):
+    for name in ("weights/detic.pth", "features/notes.txt", "tensorrt/0123.timings"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
     assert files()["features"] > 0
     run_cli("cache", "clear")
-    assert files() == {"features": 0, "weights": 1, "pictures": 0}
+    assert {kind: count for kind, count in files().items() if count} == {"weights": 1}
     for kind in ("images", "pictures"):
         (tmp_path / "pictures" / "0a").mkdir(parents=True, exist_ok=True)
         (tmp_path / "pictures" / "0a" / "one.png").touch()
         assert "Deleted 1 files" in run_cli("cache", "clear", kind).stdout
-    run_cli("cache", "clear", "weights")
+    (tmp_path / "archives" / "0a" / "train").mkdir(parents=True)
+    (tmp_path / "archives" / "0a" / "train" / "one.png").touch()
+    run_cli("cache", "clear", "weights", "archives")
     assert [path.name for path in tmp_path.rglob("*.*")] == ["notes.txt"]
 
 
