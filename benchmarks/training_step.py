@@ -1,4 +1,7 @@
-"""A training step of Detic Swin-B with stand-in weights, through the cache and through the trunk. They take turns."""
+"""A training step of Detic Swin-B with stand-in weights, through the trunk and from the cache. They take turns.
+
+Cached views wait in memory, and beyond 1 GB on disk, as most of a real 10-shot set's do. Both are timed.
+"""
 
 import os
 from functools import partial
@@ -48,11 +51,13 @@ def main(batch: int, rounds: int) -> None:
             kinds = {
                 "uncached": LiveLossComputer(network, dataset, recipe),
                 "cached": CachedLossComputer(network, dataset, recipe, FeatureCache(network), len(dataset)),
+                "on disk": CachedLossComputer(network, dataset, recipe, FeatureCache(network), len(dataset), 0),
             }
             views = [View(row) for row in range(batch)]
             steps = {name: partial(step, compute, optimizer, views) for name, compute in kinds.items()}
             ms = in_turns(steps, range(rounds), warm_up=1)
             targets.at_least(f"{parts}, times as fast", ms["uncached"] / ms["cached"], least)
+            targets.at_least(f"{parts}, times as fast from disk", ms["uncached"] / ms["on disk"], least)
     targets.finish()
 
 

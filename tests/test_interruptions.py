@@ -4,18 +4,23 @@ import errno
 import itertools
 import os
 import shutil
+import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import pytest
 
 import fsod_deploy
-from fsod_deploy import FsodError
+from fsod_deploy import FsodError, files
 from fsod_deploy.export.repository.versions import activate, remove
+from fsod_deploy.runs import replacing
 from fsod_deploy.runs.store import read_manifest, read_tensors
 from fsod_deploy.runtime.repository import list_tasks, list_versions
+from fsod_deploy.scratch import temporary_folder
 from tests.export.toy import DECODING, export_toy, halves
+from tests.toy_family import squares
 
 NEW = replace(DECODING, classes=("new", "g", "b"))
 _watchers = []
@@ -116,9 +121,73 @@ def test_a_run_and_the_cache_stay_whole(train, tmp_path, monkeypatch, interrupte
     copies = list(interrupted(tmp_path / "work", finetune))
     assert len(copies) >= 8
     for copy in copies:
-        runs = list(copy.glob("run/run.json")) or list(copy.glob("run.replaced-*/run.json"))
-        manifest = read_manifest(runs[0].parent)
+        manifest = read_manifest(copy / "run")
         assert manifest.tensors_sha256 in (old, expected)
-        read_tensors(runs[0].parent, manifest)
+        read_tensors(copy / "run", manifest)
     for copy in copies[::5]:
         assert finetune(copy) == expected
+
+
+def toy_run(folder, steps):
+    labels = folder.with_name("labels.json")
+    labels.exists() or squares(labels.parent)
+    run = fsod_deploy.finetune(labels, folder / "run", model="grid", steps=steps, negatives="naive", overwrite=True)
+    return run.metrics["steps"]
+
+
+@pytest.mark.parametrize("exchange", [True, False], ids=["in one step", "by two renames"])
+def test_a_killed_overwrite_leaves_a_run_and_the_next_clears_up(grid_family, tmp_path, monkeypatch, exchange):
+    if not exchange:
+        monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
+    toy_run(tmp_path / "work", 1)
+    (tmp_path / "work" / "run" / "notes.txt").write_text("mine")
+    copies = as_kills_leave_it(tmp_path / "work", lambda folder: toy_run(folder, 0))
+    if sys.platform == "linux":
+        assert all((copy / "run" / "run.json").is_file() for copy in copies) == exchange
+    for copy in copies:
+        read_tensors(copy / "run", read_manifest(copy / "run"))
+        toy_run(copy, 0)
+        assert [path.name for path in copy.iterdir()] == ["run"]
+        assert (copy / "run" / "notes.txt").read_text() == "mine"
+        assert not list(copy.glob("run/.*"))
+
+
+def test_a_full_disk_is_named_with_the_file_that_did_not_fit(grid_family, tmp_path):
+    def fill(event):
+        if event == "open":
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with before_each_change(tmp_path / "work", fill), pytest.raises(FsodError, match=r"work/run .* disk is full"):
+        toy_run(tmp_path / "work", 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_torch_does_not_hide_a_full_disk(tmp_path):
+    import torch
+
+    with pytest.raises(FsodError, match="disk is full"), files.staged(tmp_path / "x"), open("/dev/full", "wb") as full:  # noqa: PTH123
+        torch.save(torch.zeros(100_000), full)
+
+
+def test_what_a_killed_process_left_goes_and_what_a_live_one_holds_stays(tmp_path, monkeypatch):
+    code = """import pathlib, sys
+from fsod_deploy.files import staged
+from fsod_deploy.scratch import temporary_folder
+with temporary_folder("export"), staged(pathlib.Path(sys.argv[1], "out", "file")) as scratch:
+    scratch.touch(), print(flush=True), input()"""
+
+    def left_after_other_work():
+        with temporary_folder("launch") as folder:
+            for target in (folder / "x", tmp_path / "out" / "other"):
+                files.write_text(target, "")
+        return len([*tmp_path.glob("fsod-deploy-export-*"), *tmp_path.glob("out/.partial-*")])
+
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    (tmp_path / "fsod-deploy-notes").mkdir()
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as one:
+        one.stdout.readline()
+        assert left_after_other_work() == 2
+        one.kill()
+    assert left_after_other_work() == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"out", "fsod-deploy-notes"}

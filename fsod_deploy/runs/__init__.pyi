@@ -12,6 +12,7 @@ from .store import Manifest as Manifest
 from .store import Run as Run
 from .store import build_base as build_base
 from .store import check_destination as check_destination
+from .store import check_record as check_record
 from .store import copy_run as copy_run
 from .store import is_run as is_run
 from .store import load_network as load_network

@@ -1,6 +1,6 @@
 """A network as a `Detector`, in PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -35,6 +35,7 @@ class TorchDetector(Detector):
         self.classes = decoding.classes
         self._device = next(network.parameters()).device
         self.device = self._device.type
+        self.former_classes: Mapping[str, str | None] = {}  # as in its run's manifest
         self._cache = cache
         self._clock = StageClock()
 
@@ -134,8 +135,9 @@ def open_run(path: Path, device: str | None, *, cached: bool = False, precision:
         raise FsodError("A run in bf16 needs a CPU with BF16 instructions, as the device. Leave --precision out.")
     network = load_network(path, manifest).to(place)
     if place.type == "cuda":
-        return CudaGraphDetector(network, manifest.decoding, manifest.candidates, precision)
-    cache = FeatureCache(network, bf16=precision == "bf16") if cached else None
-    detector = TorchDetector(network, manifest.decoding, manifest.candidates, cache)
-    detector.precision = precision
+        detector: TorchDetector = CudaGraphDetector(network, manifest.decoding, manifest.candidates, precision)
+    else:
+        cache = FeatureCache(network, bf16=precision == "bf16") if cached else None
+        detector = TorchDetector(network, manifest.decoding, manifest.candidates, cache)
+    detector.precision, detector.former_classes = precision, manifest.former_classes
     return detector

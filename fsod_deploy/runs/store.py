@@ -1,11 +1,11 @@
 """A run on disk: what was trained, and the name of what was not. docs/finetuning.md has the layout."""
 
+import hashlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -16,10 +16,12 @@ from pydantic import BaseModel, PositiveInt, SerializeAsAny, TypeAdapter, Valida
 from ..data import Dataset, write_coco
 from ..display import html_table
 from ..errors import FsodError, check_format_version
-from ..files import cache_root, sha256_of, staged
+from ..files import cache_root, checksum_of, sha256_of, writing
 from ..models import DINOV2, NetworkSpec, build_network, family_of, model_names
 from ..runtime import Canvas, Decoding
+from ..scratch import scratch_in
 from ..version import __version__
+from .replacing import recover, replace_folder
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -32,6 +34,10 @@ TENSORS = "weights.safetensors"
 SPLIT = "split.json"
 FOUND = "found.json"
 REPORT = "report.html"
+_OWN_FILES = {MANIFEST, TENSORS, SPLIT, FOUND, REPORT, "metrics.json", "negatives.json", "losses.json"}
+# The manifest's checksum is of what decides a result. Paths may be edited, and the weights bear out their own hashes.
+_CHECKED = ("network", "canvas", "decoding", "candidates", "former_classes", "records")
+_IF_EDITED = f'If you edited it yourself, set "checksum" in {MANIFEST} to null.'
 _LOOK = "second_look."  # what the names of its tensors begin with
 
 
@@ -91,7 +97,10 @@ class Manifest(BaseModel, frozen=True):
     second_look: LookRecord | None = None
     tensors_sha256: str
     settings: dict[str, Any]  # the recipe, as a record: loading does not depend on it
+    former_classes: dict[str, str | None] = {}  # those of the labels that were renamed or, with None, dropped
+    records: dict[str, str] = {}  # the SHA-256 of the run's other JSON files
     versions: dict[str, str]
+    checksum: str | None = None  # without it, neither this file nor the records are checked
 
 
 def is_run(path: Path) -> bool:
@@ -100,6 +109,7 @@ def is_run(path: Path) -> bool:
 
 def check_destination(path: Path, overwrite: bool) -> None:
     """Refuse, before any work, a place where a run cannot or must not go."""
+    recover(path, _OWN_FILES)
     if is_run(path):
         if not overwrite:
             raise FsodError(f"{path} already holds a run. Choose another --out, or pass --overwrite to replace it.")
@@ -143,6 +153,7 @@ def write_run(
             second_look=look,
             tensors_sha256=sha256_of(folder / TENSORS),
             settings=settings,
+            former_classes={category.name: name for category, name in reversed(split.former)},
             versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
         )
         _write_records(folder, manifest, split, documents)
@@ -174,37 +185,40 @@ def _way(run: Path, source: str) -> str | None:
 
 def _write_records(folder: Path, manifest: Manifest, split: Dataset, documents: dict[str, Any]) -> None:
     write_coco(split, folder / SPLIT)
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
     for name, document in documents.items():
         text = json.dumps({"format_version": FORMAT_VERSION} | document, indent=1, ensure_ascii=False)
         (folder / f"{name}.json").write_text(text, encoding="utf-8")
+    records = {file.name: _record_key(file) for file in sorted(folder.glob("*.json"))}
+    manifest = manifest.model_copy(update={"records": records})
+    manifest = manifest.model_copy(update={"checksum": _checksum(json.loads(manifest.model_dump_json()))})
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+
+
+def _record_key(file: Path) -> str:
+    """Git may change the ends of lines."""
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _checksum(fields: Mapping[str, Any]) -> str:
+    look = fields.get("second_look") or {}
+    return checksum_of([*map(fields.get, _CHECKED), look.get("boxes"), look.get("weight")])
 
 
 @contextmanager
 def _staged_run(path: Path, overwrite: bool) -> Iterator[Path]:
-    replaced = None
-    with ExitStack() as undo, staged(path) as folder:
+    with writing(path), scratch_in(path.parent) as folder:
         folder.mkdir()
         yield folder
         check_destination(path, overwrite)
         if is_run(path):
-            replaced = path.rename(path.with_name(f"{path.name}.replaced-{uuid.uuid4().hex[:8]}"))
-            undo.callback(lambda: path.exists() or replaced.rename(path))
-    if replaced:
-        _retire(replaced, path)
-
-
-def _retire(old: Path, new: Path) -> None:
-    """Delete a replaced run. Whatever else the user kept in its folder moves to the new one."""
-    for entry in old.iterdir():
-        if entry.name in (REPORT, FOUND) or (new / entry.name).exists():
-            entry.unlink()
+            replace_folder(folder, path, _OWN_FILES)
         else:
-            entry.rename(new / entry.name)
-    old.rmdir()
+            folder.replace(path)
 
 
 def read_manifest(path: Path) -> Manifest:
+    if not path.exists():
+        recover(path, _OWN_FILES)
     if not is_run(path):
         problem = f"has no {MANIFEST}, so it is not a run" if path.exists() else "does not exist"
         raise FsodError(f"{path} {problem}. Give a folder that `fsod-deploy finetune --out` wrote.")
@@ -218,11 +232,25 @@ def read_manifest(path: Path) -> Manifest:
     except ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path / MANIFEST, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise _damaged(path / MANIFEST, error) from None
     if not len(manifest.decoding.classes) == len(manifest.decoding.thresholds) == manifest.network.num_classes:
         raise _damaged(path / MANIFEST, "it needs one name and one threshold per class")
-    return manifest.model_copy(update={"network": spec})
+    lost = "records" in fields and "checksum" not in fields
+    if lost or manifest.checksum not in (None, _checksum(fields)):
+        raise _damaged(path / MANIFEST, "it does not match its checksum", _IF_EDITED)
+    former = manifest.former_classes
+    if "former_classes" not in fields:  # an earlier release's
+        former = dict(manifest.settings.get("rename") or {}) | dict.fromkeys(manifest.settings.get("drop") or ())
+    return manifest.model_copy(update={"network": spec, "former_classes": former})
+
+
+def check_record(file: Path) -> None:
+    """Refuse one of a run's JSON files if it is not the one that was written."""
+    manifest = read_manifest(file.parent)
+    written = manifest.checksum and manifest.records.get(file.name)
+    if written and file.is_file() and _record_key(file) != written:
+        raise _damaged(file, "it is not the file that was written", _IF_EDITED)
 
 
 def _check_tensors(path: Path, manifest: Manifest) -> None:
@@ -295,5 +323,6 @@ def _with_second_look(path: Path, network: "Network", look: LookRecord, tensors:
     return SecondLook(network.head, encoder, classifier, look.boxes, look.weight)
 
 
-def _damaged(file: Path, cause: object) -> FsodError:
-    return FsodError(f"{file} is damaged ({cause}). Restore it from a copy, or fine-tune again.")
+def _damaged(file: Path, cause: object, *hints: str) -> FsodError:
+    fix = " ".join(["Restore it from a copy, or fine-tune again.", *hints])
+    return FsodError(f"{file} is damaged ({cause}).", fix=fix)

@@ -1,17 +1,12 @@
 """From a batch of views to its losses: through cached features, or through the trunk when that is trained."""
 
-import os
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
-from tempfile import TemporaryFile
-from typing import IO, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import load, save
 
 from ..data import Dataset, Size
 from ..evaluation import FoundBoxes
@@ -19,11 +14,12 @@ from ..models import Features, Loss, Network, Target
 from ..runs import FeatureCache, trunk_inputs
 from ..runtime import Preprocessed
 from .augmentation import View, crop_canvas, fixed_views, random_view, render, target_in, widened
+from .examples import Examples
 from .negatives.masks import ClassMask, FederatedDraw, image_counts
 from .recipe import Recipe
 from .sampling import box_shares
 
-# Examples stay in memory up to this size. The rest are prepared again from the feature cache.
+# Examples stay in memory up to this size. As many more as the feature cache's limit allows wait on disk.
 _MEMORY_BYTES = 1_000_000_000
 
 
@@ -76,27 +72,24 @@ class LossComputer(ABC):
         return self.network.head.losses(examples, targets, [torch.Generator().manual_seed(one.seed) for one in inputs])
 
 
-class _Prepared(NamedTuple):
-    found: FoundBoxes  # what it was matched with, beside the drawn boxes
-    size: Size
-    example: Features | tuple[int, int]  # or its start and length in the scratch file
-
-
 class CachedLossComputer(LossComputer):
     """The images from position `labelled` on are unlabelled. Each has one view, which waits on disk."""
 
-    def __init__(self, network: Network, dataset: Dataset, recipe: Recipe, cache: FeatureCache, labelled: int) -> None:
+    def __init__(
+        self,
+        network: Network,
+        dataset: Dataset,
+        recipe: Recipe,
+        cache: FeatureCache,
+        labelled: int,
+        memory_bytes: int | None = None,
+    ) -> None:
         super().__init__(network, dataset, recipe)
         self._cache = cache
         self._labelled = labelled
-        self._kept: dict[View, _Prepared] = {}
-        self._room = _MEMORY_BYTES
-
-    @cached_property
-    def _scratch(self) -> IO[bytes]:
-        file = TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        return file
+        self._examples = Examples(_MEMORY_BYTES if memory_bytes is None else memory_bytes, cache.limit, self.device)
+        # What each was matched with, beside the drawn boxes, and its size.
+        self._kept: dict[View, tuple[FoundBoxes, Size]] = {}
 
     def views(self, image: int) -> list[View]:
         return fixed_views(image, self.dataset.samples[image], self.recipe) if image < self._labelled else [View(image)]
@@ -106,31 +99,15 @@ class CachedLossComputer(LossComputer):
         return self._head_losses(examples, list(map(self._target, inputs, sizes)), inputs)
 
     def _prepared(self, one: Input) -> tuple[Features, Size]:
-        if (kept := self._kept.get(one.view)) and kept.found is one.mask.found:
-            return kept.example if isinstance(kept.example, dict) else self._read(*kept.example), kept.size
-        if kept and isinstance(self._kept.pop(one.view).example, dict):
-            self._room += _bytes(cast(Features, kept.example))
+        kept = self._kept.get(one.view)
+        if kept and kept[0] is one.mask.found and (example := self._examples.get(one.view)):
+            return example, kept[1]
         image = render(one.view, self.dataset.samples[one.view.image], self.network.canvas)
         with torch.no_grad():
             example = self.network.head.prepare(self._cache.features(image), self._target(one, image.size))
-        if one.view.image >= self._labelled:
-            self._kept[one.view] = _Prepared(one.mask.found, image.size, self._write(example))
-        elif _bytes(example) <= self._room:
-            self._room -= _bytes(example)
-            self._kept[one.view] = _Prepared(one.mask.found, image.size, example)
+        self._kept[one.view] = one.mask.found, image.size
+        self._examples.put(one.view, example, on_disk=one.view.image >= self._labelled)
         return example, image.size
-
-    def _write(self, example: Features) -> tuple[int, int]:
-        start = self._scratch.seek(0, os.SEEK_END)
-        return start, self._scratch.write(save({name: tensor.contiguous() for name, tensor in example.items()}))
-
-    def _read(self, start: int, length: int) -> Features:
-        self._scratch.seek(start)
-        return {name: tensor.to(self.device) for name, tensor in load(self._scratch.read(length)).items()}
-
-
-def _bytes(example: Features) -> int:
-    return sum(tensor.nbytes for tensor in example.values())
 
 
 class LiveLossComputer(LossComputer):

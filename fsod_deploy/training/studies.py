@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..data import (
 )
 from ..errors import FsodError, check_format_version
 from ..evaluation import Metrics, Result, check_scorable, compare_classes, evaluate
-from ..files import sha256_of, write_text
+from ..files import checksum_of, sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
 from .fast.points import Timer
@@ -150,11 +151,14 @@ class Study:
 
         def read_or_score() -> Metrics:
             path = folder / f"{role}.json"
-            if not path.is_file():
-                with open_run(folder, self.device, cached=True) as detector:
-                    metrics = evaluate(detector, dataset, novel=self.novel if role == "test" else ())
-                write_text(path, json.dumps({"format_version": FORMAT_VERSION, "metrics": metrics.to_json()}))
-            return Metrics(**_read(path)["metrics"])
+            if path.is_file() and (stored := _stored_scores(path)):
+                return stored
+            with open_run(folder, self.device, cached=True) as detector:
+                metrics = evaluate(detector, dataset, novel=self.novel if role == "test" else ())
+            figures = metrics.to_json()
+            document = {"format_version": FORMAT_VERSION, "metrics": figures, "checksum": checksum_of(figures)}
+            write_text(path, json.dumps(document))
+            return metrics
 
         return self._on_main(read_or_score)
 
@@ -180,6 +184,16 @@ def _content(name: str | None) -> str | None:
     """A hash of the file or the run of that name, if it is one."""
     path = Path(name or "")
     return read_manifest(path).tensors_sha256 if name and is_run(path) else sha256_of(path) if path.is_file() else None
+
+
+def _stored_scores(path: Path) -> Metrics | None:
+    """An earlier release's have no checksum."""
+    with suppress(FsodError, KeyError, TypeError):
+        stored = _read(path)
+        if stored.get("checksum") in (None, checksum_of(stored["metrics"])):
+            return Metrics(**stored["metrics"])
+    log.warning("%s is damaged, or from a later release, so its run is scored again.", path)
+    return None
 
 
 def _read(path: Path) -> dict[str, Any]:

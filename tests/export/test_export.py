@@ -219,7 +219,8 @@ def test_plans_pass_the_gate(tiny_run, tmp_path, precision):
 
 def test_the_gate_compares_something_even_if_nothing_is_detected(tiny_run, tmp_path):
     manifest = shutil.copytree(tiny_run, tmp_path / "shy") / "run.json"
-    manifest.write_text(manifest.read_text().replace('"floor": 0.001', '"floor": 1.0'))
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps(fields | {"decoding": fields["decoding"] | {"floor": 1.0}, "checksum": None}))
     assert provenance(fsod_deploy.export(tmp_path / "shy", tmp_path / "repo"))["parity"]["compared"] > 0
 
 

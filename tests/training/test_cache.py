@@ -9,6 +9,7 @@ from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.runs import detector
 from fsod_deploy.runs.feature_cache import FeatureCache
 from fsod_deploy.runtime.preprocessing import preprocess
+from fsod_deploy.training.examples import Examples
 from tests.data.support import logged
 
 
@@ -94,3 +95,19 @@ def test_bf16_is_asked_for_and_never_takes_or_leaves_fp32_features(tiny_run, wor
     monkeypatch.setattr(detector, "has_bf16", lambda _: False)
     with pytest.raises(FsodError, match="BF16 instructions"):
         scores("bf16", False)
+
+
+def test_a_prepared_view_comes_back_from_memory_or_disk_until_both_are_full(folder):
+    def example(value, length=250):
+        return {"values": torch.full((length,), float(value))}
+
+    examples = Examples(1000, 2400, torch.device("cpu"))
+    with logged() as messages:
+        for key in range(5):
+            examples.put(key, example(key))
+        examples.put(1, example(7, 260))  # in its old place
+        examples.put(5, example(5), on_disk=True)
+    found = [examples.get(key) for key in range(6)]
+    assert [one and one["values"].unique().tolist() for one in found] == [[0], [7], [2], None, None, [5]]
+    assert ["FSOD_DEPLOY_CACHE_GB" in message for message in messages] == [True]
+    assert not list(folder.parent.iterdir())

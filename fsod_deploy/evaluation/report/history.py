@@ -6,12 +6,13 @@ from typing import Any
 
 from ...data import Dataset, find_subsets, load_json, read_subset
 from ...errors import FsodError, check_format_version
-from ...runs import FORMAT_VERSION, FOUND, SPLIT
+from ...runs import FORMAT_VERSION, FOUND, SPLIT, check_record
 from .page import Training
 
 
 def _read_shots(run: Path) -> Dataset:
     """The training images may be gone by now."""
+    check_record(run / SPLIT)
     return read_subset(find_subsets(run / SPLIT)[0], None, need_images=False)[0]
 
 
@@ -40,4 +41,5 @@ def _read(path: Path, keys: set[str]) -> dict[str, Any]:
     check_format_version(stored, FORMAT_VERSION, path)
     if missing := sorted(keys - stored.keys()):
         raise FsodError(f'{path} has no "{missing[0]}". Restore the file, or leave out --report.')
+    check_record(path)
     return stored
