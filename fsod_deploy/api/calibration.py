@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import TYPE_CHECKING, Unpack
 
-from ..data import LabelMapping, read_dataset
+from ..data import read_dataset
 from ..errors import UsageError
 from ..runtime import parse_threshold
 from .arguments import Data, LabelOptions, StrPath, as_data, as_label_mapping, as_path, optional_path, wrong_type
@@ -38,6 +38,7 @@ def calibrate(
         overwrite: Whether to replace an existing run.
         **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`.
     """
+    from ..evaluation import as_trained
     from ..runs import read_manifest
     from ..training import calibrate_run
 
@@ -48,11 +49,10 @@ def calibrate(
     if data is None and (precision_at_least or not given):
         raise UsageError("Give DATA to choose thresholds on, or only --set CLASS=T.")
     given, folder, dataset = {name: parse_threshold(value) for name, value in given.items()}, as_path(run, "run"), None
-    settings = read_manifest(folder).settings
+    former = read_manifest(folder).former_classes
     if data is not None:
         dataset = read_dataset(as_data(data), optional_path(images, "images"), role="val")
-        as_trained = LabelMapping(settings.get("rename", {}), settings.get("drop", ()))
-        dataset = as_label_mapping(label_options).checked(as_trained.apply(dataset))
+        dataset = as_trained(dataset, former, as_label_mapping(label_options))
     return calibrate_run(
         folder,
         dataset,

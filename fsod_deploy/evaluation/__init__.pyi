@@ -7,9 +7,11 @@ from .drawing import save_drawing as save_drawing
 from .evaluator import compare_classes as compare_classes
 from .evaluator import detect_all as detect_all
 from .evaluator import evaluate as evaluate
+from .evaluator import warn_of_unfound as warn_of_unfound
 from .expected import expected_on as expected_on
 from .expected import range_text as range_text
 from .expected import unmeasured as unmeasured
+from .former_classes import as_trained as as_trained
 from .found import Estimate as Estimate
 from .found import FoundBoxes as FoundBoxes
 from .matching import MATCH_IOU as MATCH_IOU

@@ -1,6 +1,6 @@
 """Running any detector over a dataset, and scoring it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from ..data import Dataset, listed
@@ -42,3 +42,14 @@ def compare_classes(classes: Sequence[str], dataset: Dataset) -> None:
         )
     if extra := [name for name in classes if name not in names]:
         log.warning("%s has no class named %s, so those detections are not scored.", dataset.source, listed(extra))
+
+
+def warn_of_unfound(metrics: Metrics, classes: Collection[str], where: object) -> None:
+    """Of the detector's `classes` whose AP prints as 0.0. A mean hides them."""
+    if unfound := [name for name, ap in metrics.per_class.items() if name in classes and ap is not None and ap < 0.05]:
+        log.warning(
+            "AP is 0 for %s on %s: next to nothing is found. Check those labels, and add more of them. "
+            "`fsod-deploy evaluate RUN DATA --diagnose` tells whether finding or naming fails.",
+            listed(unfound),
+            where,
+        )

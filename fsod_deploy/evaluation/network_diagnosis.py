@@ -15,8 +15,9 @@ from .diagnosis import Recall, naming_accuracy, proposal_recall
 def diagnose(detector: TorchDetector, dataset: Dataset, title: str) -> tuple[Recall, Recall]:
     """The proposals' recall, and the accuracy on the labelled boxes themselves."""
     head = detector.network.head
-    known = [index for index, name in enumerate(dataset.names) if name in detector.classes]
-    columns = [detector.classes.index(dataset.names[index]) for index in known]
+    names = list(map(dataset.name_now, detector.classes))
+    columns = [column for column, name in enumerate(names) if name in dataset.names]
+    known = [dataset.names.index(names[column]) for column in columns]
     regions, tables = [], []
     images = prefetch(lambda sample: preprocess(sample.path, detector.network.canvas), dataset.samples)
     for sample, image in zip(track(dataset.samples, title), images, strict=True):
@@ -27,6 +28,6 @@ def diagnose(detector: TorchDetector, dataset: Dataset, title: str) -> tuple[Rec
         table = np.zeros((len(sample.boxes), len(dataset.names)), np.float32)
         if len(table):
             scores = head.classify(features, torch.tensor(sample.boxes * scale).to(proposals))
-            table[:, known] = scores.cpu().numpy()[:, columns]
+            np.maximum.at(table.T, known, scores.cpu().numpy().T[columns])  # merged classes score as their best
         tables.append(table)
     return proposal_recall(dataset, regions), naming_accuracy(dataset, tables)

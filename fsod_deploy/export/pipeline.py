@@ -17,7 +17,7 @@ from ..errors import FsodError, ParityError
 from ..evaluation import detect_all, score
 from ..models import Network, choose_device, first_trunk_key, trunk_key
 from ..progress import log
-from ..runs import SPLIT, Manifest, TorchDetector, load_network
+from ..runs import SPLIT, Manifest, TorchDetector, check_record, load_network
 from ..runtime import TaskRecord, list_tasks
 from ..version import __version__
 from .backends.interface import Exported, TritonBackend
@@ -122,6 +122,7 @@ def _export(
             {
                 "run": {"name": request.run.resolve().name, "tensors_sha256": manifest.tensors_sha256},
                 "network": asdict(manifest.network),
+                "former_classes": manifest.former_classes,
                 "base_sha256": manifest.base.sha256,
                 "opset": OPSET,
                 "versions": {"fsod-deploy": __version__, "torch": version("torch"), "onnx": version("onnx")},
@@ -150,6 +151,7 @@ def exported_task(repository: Path, record: TaskRecord, parity: dict[str, Any]) 
 
 def _images(request: Request) -> tuple[list[ImageSource], list[ImageSource]]:
     """Those to check parity on, and those to calibrate INT8 on: others, as long as there are enough."""
+    check_record(request.run / SPLIT)
     try:
         samples = read_dataset(request.run / SPLIT, need_images=False).samples
     except FsodError:

@@ -6,7 +6,7 @@ from typing import cast, get_args
 
 from ..data import Dataset, read_dataset
 from ..errors import FsodError
-from ..evaluation import check_scorable
+from ..evaluation import as_trained, check_scorable
 from ..runs import Manifest, read_manifest
 from ..runtime import Precision
 from .backends.interface import Backend, Exported
@@ -59,7 +59,7 @@ def export_run(
     name = run.resolve().name if name is None else name
     dataset = None
     if check:
-        dataset = read_dataset(check, images, role="test")
+        dataset = as_trained(read_dataset(check, images, role="test"), manifest.former_classes)
         check_scorable(dataset)
         if not set(dataset.names) & set(manifest.decoding.classes):
             raise FsodError(

@@ -31,6 +31,7 @@ from .targets import Target
 NMS_CONVERGED = "settled"
 # A head is given the trunk's own input under this name, beside its features. In training it is not.
 PIXELS = "pixels"
+_SAME_IOU = 0.5
 # Named tensors, each with a leading batch axis and an otherwise fixed shape.
 Features = dict[str, Tensor]
 # What a forward pass is written for. Every form gives the same results.
@@ -118,9 +119,15 @@ class Head(Exportable):
         return self(features).boxes[0]
 
     def classify(self, features: Features, boxes: Tensor) -> Tensor:
-        """The scores [G, C] of given boxes in one image: by default, those of the nearest regions."""
+        """The scores [G, C] of given boxes in one image: by default, each class's best on that box.
+
+        The region that fits a box best is often not the one that answers for it, and then its scores are noise.
+        It only stands in where no region lies on the box.
+        """
         predictions = self(features)
-        return predictions.scores[0, box_iou(boxes, predictions.boxes[0]).argmax(dim=1)]
+        ious = box_iou(boxes, predictions.boxes[0]).nan_to_num(0)
+        on_box = (ious >= _SAME_IOU).scatter(1, ious.argmax(dim=1, keepdim=True), True)
+        return torch.stack([predictions.scores[0, rows].amax(dim=0) for rows in on_box])
 
     @property
     def margins(self) -> Margins | None:
@@ -167,6 +174,9 @@ class Network(nn.Module, ABC):
     def adaptable(self) -> list[nn.Module]:
         """The modules whose layers get low-rank adapters."""
         return [self.trunk]
+
+    def adopt_base_settings(self) -> None:
+        """Take what the base weights say of their classifier into `spec`. It is called once, for a new run."""
 
     def prune(self) -> None:
         """Drop what `spec` leaves out of the base weights. It is called once, when the adapters are in."""

@@ -19,6 +19,7 @@ from ..evaluation import (
     score,
     thresholds_for_precision,
     unmeasured,
+    warn_of_unfound,
     write_report,
 )
 from ..models import family_of
@@ -51,6 +52,7 @@ def calibrate_run(
         dataset = _held_out(dataset, read_trained(run), run)
         detections = _detect(run, dataset, device)
         result = score(dataset, detections)
+        warn_of_unfound(result, classes, dataset.source)
         detections = [one_label_each(found, manifest.decoding) for found in detections]
         thresholds |= _supported(dataset, detections, manifest, precision, given) | given
         measured = Measured(dataset, detections, result, "calibration")

@@ -8,7 +8,16 @@ from typing import Any
 from torch import nn
 
 from ..data import count_seen
-from ..evaluation import Measured, Training, choose_thresholds, expected_on, read_trained, unmeasured, write_report
+from ..evaluation import (
+    Measured,
+    Training,
+    choose_thresholds,
+    expected_on,
+    read_trained,
+    unmeasured,
+    warn_of_unfound,
+    write_report,
+)
 from ..models import adapter_parameters
 from ..progress import log
 from ..runs import REPORT, LookRecord, Run, is_run, write_run
@@ -56,6 +65,9 @@ def with_selection(outcome: Outcome, selection: Selection, labels: Labels) -> Ou
         log.warning("No trained candidate beat zero-shot on held-out labels, so the run stays zero-shot.")
     elif ZERO_SHOT in metrics and metrics[chosen].ap < metrics[ZERO_SHOT].ap:
         log.warning("AP is lower than before training, but these labels cannot settle that. --val DATA can.")
+    warn_of_unfound(
+        metrics[chosen], decoding.classes, "the shots" if selection.source == "training" else "held-out labels"
+    )
     earlier = Path(recipe.weights or "")
     seen = count_seen(held_out, read_trained(earlier), earlier) if recipe.weights and is_run(earlier) else 0
     figures = {

@@ -18,15 +18,27 @@ class Advice(NamedTuple):
     text: str
 
 
-def advice_for(classes: Sequence[ClassFigures], dataset: Dataset, shots: Mapping[str, int]) -> list[Advice]:
-    """`shots` has the boxes that each class was trained on, where that is known."""
+def advice_for(
+    classes: Sequence[ClassFigures], dataset: Dataset, shots: Mapping[str, int], source: str
+) -> list[Advice]:
+    """`shots` has the boxes that each class was trained on, where that is known. `source` is as in `Measured`."""
     advice = []
     for one in sorted(classes, key=lambda one: -1 if one.ap is None else one.ap):
         count = shots.get(one.name, _ENOUGH_SHOTS)
         few = f" It was trained on {count} {'box' if count == 1 else 'boxes'}: bring that to {_ENOUGH_SHOTS} first."
-        if remedy := _remedy(one, classes, dataset):
+        remedy = (
+            _remedy(one, classes, dataset) if one.outcomes.ground_truth else _unmeasured(shots.get(one.name), source)
+        )
+        if remedy:
             advice.append(Advice(one.name, remedy + few * (count < _ENOUGH_SHOTS)))
     return advice[:_MOST]
+
+
+def _unmeasured(boxes: int | None, source: str) -> str:
+    if boxes and source in ("cross-validation", "held-out"):
+        lie = "Its box lies" if boxes == 1 else f"Its {boxes} boxes lie"
+        return f"{lie} in too few images to hold some out, so it could not be measured. Label it in more images."
+    return "The images that were scored have no box of it, so it could not be measured. Label it in several images."
 
 
 def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset) -> str | None:
@@ -34,8 +46,6 @@ def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset
         (x1, y1, x2, y2), sample = truth.box, dataset.samples[truth.image]
         return (x2 - x1) * (y2 - y1) < (_SMALL * max(sample.width, sample.height)) ** 2
 
-    if not one.outcomes.ground_truth:
-        return "These images have no box of it, so it could not be measured. Label it in several images."
     confusions = Counter(match.confused_with for match in one.false_positives if match.confused_with is not None)
     other, confused = next(((classes[index].name, count) for index, count in confusions.most_common(1)), ("", 0))
     loose = sum(match.mislocalised and match.confused_with is None for match in one.false_positives)

@@ -100,7 +100,7 @@ def write_report(
         confusions=confusions_of(classes),
         galleries=galleries(classes, dataset),
         gallery_size=GALLERY_SIZE,
-        advice=advice_for(classes, dataset, shots),
+        advice=advice_for(classes, dataset, shots, measured.source),
         shots=shots,
         loss_curves=loss_curves(training.losses) if training else [],
         training=training,
