@@ -40,6 +40,8 @@ def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> 
     spec = _spec(recipe, len(dataset.names), earlier)
     seed = recipe.seed
     network = build_base(path, earlier, spec, seed) if earlier else build_network(spec, recipe.weights, seed)
+    if not earlier:
+        network.adopt_base_settings()
 
     same_classifier = earlier and earlier.network.classifier == spec.classifier
     learned = earlier.decoding.classes if earlier and same_classifier else ()

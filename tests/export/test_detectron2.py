@@ -37,6 +37,19 @@ def test_the_checkpoint_has_the_official_layout_and_gives_the_runs_detections(tr
         fsod_deploy.export(run, tmp_path, format="detectron2")
 
 
+def test_the_bias_and_scale_of_a_learned_classifier_come_back(train, workbench, tmp_path):
+    def scores(run):
+        with fsod_deploy.load(run) as detector:
+            features, _, _ = detector.features(workbench.parent / "images/test-00.jpg")
+            return detector.network.head(features).scores
+
+    settings = small_detic(tmp_path) | {"steps": 0}
+    run = train(**settings | {"classifier": "cosine", "class_vectors": None})
+    folder = fsod_deploy.export(run, tmp_path, format="detectron2")
+    again = train(**settings | {"weights": folder / "model.pth", "class_vectors": folder / "class_vectors.npy"})
+    torch.testing.assert_close(scores(again), scores(run), rtol=1e-4, atol=0)  # the vectors are normalised again
+
+
 def test_convnexts_rescaled_norms_are_written_as_they_were_read():
     path, own = (
         standins.checkpoint("convnext_t"),

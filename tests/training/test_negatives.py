@@ -3,7 +3,10 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
+from fsod_deploy.data import Size
+from fsod_deploy.training.augmentation import View, target_in
 from fsod_deploy.training.negatives.assignment import assign_negatives, class_masks
 from fsod_deploy.training.negatives.masks import FederatedDraw, image_counts
 from fsod_deploy.training.negatives.teachers import teacher_thresholds, usable_teachers
@@ -32,6 +35,16 @@ def test_a_region_mask_spares_only_the_suspected_place():
     masks, record = first_image([("a", 0.9, THERE), ("b", 0.5, HERE), ("d", 0.9, HERE)], mask="region")
     assert masks.negatives.tolist() == [False, True, True, True]
     assert record["regions"] == [{"label": "b", "box": HERE}]
+
+
+def test_the_teachers_boxes_reach_the_trunk_under_an_image_mask_and_change_nothing_for_the_head():
+    mask, _ = first_image([("b", 0.5, [2, 2, 8, 8])])
+    image = DATA.samples[0]
+    target = target_in(View(0), image, mask, Size(image.height, image.width))
+    assert target.ignore_boxes.tolist() == [pytest.approx([2, 2, 8, 8])]
+    without = replace(target, ignore_boxes=torch.zeros(0, 4), ignore_classes=torch.zeros(0, dtype=torch.int64))
+    regions, labels = torch.cat([target.boxes, target.ignore_boxes]), torch.tensor([0, 4])
+    assert torch.equal(target.loss_mask(regions, labels), without.loss_mask(regions, labels))
 
 
 def test_teachers_vote():

@@ -79,9 +79,10 @@ def centernet_losses(heatmap: Tensor, distances: Tensor, cells: Cells, targets: 
 
 
 def _ignored(target: Target, cells: Cells) -> Tensor:
-    """The cells [L] at the middle of what may be an unlabelled object."""
-    boxes = target.ignore_boxes
-    middles, reach = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 4
+    """The cells [L] at the middle of what may be an unlabelled object, and anywhere in a crowd."""
+    boxes = torch.cat([target.ignore_boxes, target.crowd_boxes])
+    middles, reach = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    reach[: len(target.ignore_boxes)] /= 2
     return ((constant(cells.centres, boxes)[:, None] - middles).abs() <= reach).all(2).any(1)
 
 

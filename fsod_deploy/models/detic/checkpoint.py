@@ -7,11 +7,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ...data import load_yaml
 from ...errors import FsodError
 from ...progress import log
 from .tensor_files import read_tensors, some_of, take
 from .variants import VARIANTS
 
+OVERRIDES = "overrides.yaml"
 _PREFIXES = (
     (r"trunk\.pyramid\.", "backbone."),
     (r"trunk\.centernet\.", "proposal_generator.centernet_head."),
@@ -20,8 +22,8 @@ _PREFIXES = (
     (r"head\.cascade\.(\d)\.box_hidden\.", r"roi_heads.box_predictor.\1.bbox_pred.0."),
     (r"head\.cascade\.(\d)\.box_output\.", r"roi_heads.box_predictor.\1.bbox_pred.2."),
 )
-# Masks, the training vocabulary with its frequencies, an ImageNet classifier, and a table that Swin computes.
-_UNUSED = re.compile(r"roi_heads\.mask_head\.|\.(zs_weight|freq_weight|relative_position_index)$|\.base\.fc\.")
+# Masks, the training vocabulary with its frequencies and bias, an ImageNet classifier, and a table that Swin computes.
+_UNUSED = re.compile(r"roi_heads\.mask_head\.|\.(zs_weight|freq_weight|cls_bias|relative_position_index)$|\.base\.fc\.")
 # Detic's ConvNeXt was trained with a timm whose downsampling norms divide the variance by n - 1.
 _UNBIASED_NORM = re.compile(r"\.stages_[123]\.downsample\.0\.weight$")
 
@@ -35,7 +37,12 @@ def official_key(key: str, model: str) -> str:
 
 def read_checkpoint(path: Path, model: str, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The value of each of our `wanted` keys, from a file in the official layout."""
-    found = read_tensors(path)
+    return from_official(read_tensors(path), path, model, wanted)
+
+
+def from_official(
+    found: Mapping[str, Tensor], path: Path, model: str, wanted: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     _check_backbone(found, model, path)
     ours = {official_key(key, model): key for key in wanted}
     shapes = {theirs: wanted[key] for theirs, key in ours.items()}
@@ -45,6 +52,23 @@ def read_checkpoint(path: Path, model: str, wanted: Mapping[str, Tensor]) -> dic
     return {
         ours[key]: value * _norm_factor(value) if _UNBIASED_NORM.search(key) else value for key, value in taken.items()
     }
+
+
+def cls_biases(found: Mapping[str, Tensor]) -> set[float]:
+    """The different values that the stages add to all their logits."""
+    return {one for key, value in found.items() if key.endswith(".cls_bias") for one in value.flatten().tolist()}
+
+
+def read_norm_temp(path: Path) -> float | None:
+    """The logits' scale is in no checkpoint. An export has it in the overrides.yaml beside it."""
+    if not (file := path.with_name(OVERRIDES)).is_file():
+        return None
+    try:
+        settings = load_yaml(file)["MODEL"]
+        return float(settings["ROI_BOX_HEAD"]["NORM_TEMP"]) if settings["WEIGHTS"] == path.name else None
+    except (KeyError, TypeError, ValueError):
+        log.warning("%s gives no MODEL.ROI_BOX_HEAD.NORM_TEMP for %s, so Detic's usual one is taken.", file, path.name)
+        return None
 
 
 def official_tensors(own: Mapping[str, Tensor], model: str) -> dict[str, Tensor]:

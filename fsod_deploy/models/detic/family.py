@@ -33,6 +33,9 @@ class DeticSpec(NetworkSpec):
     # Training keeps `training_proposals` per image, and draws `sampled_boxes` of them at each step.
     sampled_boxes: int = 512
     training_proposals: int = 2000
+    # A text classifier's offset and scale, where the base checkpoint has its own.
+    cls_bias: float | None = None
+    norm_temp: float | None = None
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """An earlier run's network carries over, but not how it was trained."""

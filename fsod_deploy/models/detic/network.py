@@ -12,14 +12,16 @@ from torch import Tensor, nn
 
 from ...errors import FsodError
 from ...files import sha256_of
+from ...progress import log
 from ...runtime import Canvas
 from ..interface import BaseWeights, Cut, Network, Trained
-from .checkpoint import read_checkpoint
+from .checkpoint import cls_biases, from_official, read_norm_temp
 from .classifier import VECTOR_LENGTH, Classifier
 from .download import cached_checkpoint
 from .family import DeticSpec
 from .head import DeticHead, make_stages
 from .imagenet import imagenet_file, read_imagenet
+from .tensor_files import read_tensors
 from .text import encode_phrases
 from .trunk import DeticTrunk
 from .variants import VARIANTS
@@ -53,6 +55,7 @@ class Detic(Network):
             self.head = DeticHead(make_stages(), classifier, spec.sampled_boxes)
 
         blank = {key: value for key, value in self.state_dict().items() if value.is_meta}
+        self._cls_biases: set[float] = set()
         if weights == "imagenet":
             path = imagenet_file(spec.model)
             backbone = read_imagenet(path, spec.model, self.trunk.backbone.state_dict())
@@ -68,10 +71,27 @@ class Detic(Network):
             else:
                 path = Path(weights).expanduser().absolute()
                 weights = str(path)
-            given = read_checkpoint(path, spec.model, blank)
+            found = read_tensors(path)
+            given, self._cls_biases = from_official(found, path, spec.model, blank), cls_biases(found)
             self._assign(given)
         self.base = BaseWeights(weights, sha256_of(path))
         self._task_keys = frozenset(self.state_dict().keys() - given.keys())
+        self._tune_classifier()
+
+    def adopt_base_settings(self) -> None:
+        if self.spec.classifier != "text" or not (path := Path(self.base.source)).is_absolute():
+            return
+        cls_bias = min(self._cls_biases) if len(self._cls_biases) == 1 else None
+        if len(self._cls_biases) > 1:
+            log.warning("The stages of %s differ in cls_bias, and ours share a classifier. It is left out.", path)
+        self.spec = replace(self.spec, cls_bias=cls_bias, norm_temp=read_norm_temp(path))
+        self._tune_classifier()
+
+    def _tune_classifier(self) -> None:
+        classifier, spec = self.head.classifier, self.spec
+        if spec.classifier == "text":
+            classifier.offset = classifier.offset if spec.cls_bias is None else spec.cls_bias
+            classifier.scale = spec.norm_temp or classifier.scale
 
     def _assign(self, values: dict[str, Tensor]) -> None:
         self.load_state_dict(self.state_dict() | values, assign=True)

@@ -10,7 +10,7 @@ import torch
 from ruamel.yaml import YAML
 
 from ...errors import FsodError, ParityError
-from .checkpoint import official_tensors, read_checkpoint
+from .checkpoint import OVERRIDES, official_tensors, read_checkpoint
 from .download import cached_checkpoint
 from .family import DeticSpec
 from .network import Detic
@@ -29,7 +29,7 @@ def write_official(network: Detic, names: Sequence[str], folder: Path) -> None:
     tensors = {}
     if source != "imagenet":
         base = read_tensors(cached_checkpoint(VARIANTS[model].url) if source == "official" else Path(source))
-        tensors = {key: value for key, value in base.items() if not key.endswith(".freq_weight")}
+        tensors = {key: value for key, value in base.items() if not key.endswith((".freq_weight", ".cls_bias"))}
     tensors |= official_tensors(own, model)
     vectors = torch.nn.functional.normalize(classifier.vectors.detach())
     for stage in range(len(network.head.stages)):
@@ -37,11 +37,12 @@ def write_official(network: Detic, names: Sequence[str], folder: Path) -> None:
         tensors[f"{prefix}.zs_weight"] = torch.nn.functional.pad(vectors.t(), (0, 1))  # zeros for the background
         if classifier.offset:
             tensors[f"{prefix}.cls_bias"] = torch.tensor([classifier.offset])
-    torch.save({"model": tensors}, folder / CHECKPOINT)
+    with (folder / CHECKPOINT).open("wb") as file:  # given a path, torch would not tell a full disk
+        torch.save({"model": tensors}, file)
     np.save(folder / VECTORS, vectors.numpy())
     classes = {"format_version": 1, "model": model, "thing_classes": list(names)}
     (folder / "classes.json").write_text(json.dumps(classes, indent=1, ensure_ascii=False), encoding="utf-8")
-    YAML().dump(_settings(network, any(".mask_head." in key for key in tensors)), folder / "overrides.yaml")
+    YAML().dump(_settings(network, any(".mask_head." in key for key in tensors)), folder / OVERRIDES)
 
     for key, value in read_checkpoint(folder / CHECKPOINT, model, own).items():
         if not torch.allclose(value, own[key], rtol=1e-6, atol=0):

@@ -49,6 +49,7 @@ def assign_negatives(
         regions = [
             {"label": name, "box": box}
             for name, box in zip(names[one.classes], one.boxes.round(1).tolist(), strict=True)
+            if recipe.mask == "region"
         ]
         images.append(
             {"id": sample.id, "labelled": list(names[labelled]), key: list(names[classes]), "regions": regions}

@@ -43,13 +43,10 @@ def class_mask(sample: Sample, num_classes: int, negatives: str, mask: str, pseu
         return ClassMask(negatives=absent, partial=partial)
 
     unknown = ~(labelled | absent)[pseudo_labels.classes]
-    if mask == "region":
-        return ClassMask(
-            pseudo_labels.boxes[unknown], pseudo_labels.classes[unknown], negatives=~labelled, partial=partial
-        )
-    unseen = ~labelled
-    unseen[pseudo_labels.classes[unknown]] = False
-    return ClassMask(negatives=unseen, partial=partial)
+    boxes, classes, unseen = pseudo_labels.boxes[unknown], pseudo_labels.classes[unknown], ~labelled
+    if mask == "image":  # the boxes still matter to a trunk's own loss, which knows no classes
+        unseen[classes] = False
+    return ClassMask(boxes, classes, negatives=unseen, partial=partial)
 
 
 def image_counts(dataset: Dataset) -> NDArray[np.float64]:

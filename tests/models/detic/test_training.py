@@ -192,6 +192,14 @@ def test_no_proposal_is_discouraged_in_the_middle_of_a_doubted_box():
     assert cells.centres[heatmap.grad[0].numpy() == 0].tolist() == [[12, 12], [8, 8], [16, 16]]
 
 
+def test_no_proposal_is_discouraged_anywhere_in_a_crowd():
+    cells = cells_of(64, 64)
+    heatmap = torch.zeros(1, len(cells.centres), requires_grad=True)
+    crowded = replace(target(), crowd_boxes=torch.tensor([[0.0, 0, 14, 14]]), crowd_classes=torch.tensor([0]))
+    centernet_losses(heatmap, torch.ones(*heatmap.shape, 4), cells, [crowded])["loss_centernet_agn_neg"].mean.backward()
+    assert cells.centres[heatmap.grad[0].numpy() == 0].tolist() == [[4, 4], [12, 4], [4, 12], [12, 12], [8, 8]]
+
+
 def test_a_found_box_teaches_what_an_object_is_and_not_where_it_ends(r18):
     drawn = target([[10, 10, 50, 50]], [2])
     found = replace(drawn, found_confidences=torch.tensor([0.9]))
