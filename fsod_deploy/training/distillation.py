@@ -1,6 +1,7 @@
 """DiGeo's two trainings: a teacher with margins from the classes' counts, and then the same head as its student."""
 
 from .completion.labels import Labels
+from .loop import preliminary
 from .state import applied
 from .trainer import Trainer
 
@@ -10,7 +11,8 @@ def as_student(trainer: Trainer, labels: Labels) -> Trainer:
     head, steps = trainer.network.head, trainer.recipe.steps
     assert head.margins
     teacher = trainer.with_recipe(self_distillation=False, repeat_threshold=0)
-    states, _ = teacher.fit(labels, (), steps=steps, stops={steps}, title="Training the teacher")
+    with preliminary():
+        states, _ = teacher.fit(labels, (), steps=steps, stops={steps}, title="Training the teacher")
     with applied(trainer.network, states[steps]):
         head.margins.teacher = head.frozen_logits()
     return trainer.with_recipe(folds=0)

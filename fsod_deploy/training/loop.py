@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -38,11 +38,21 @@ class Trained(NamedTuple):
 class Diverged(FsodError):
     """The loss is not finite. `state` is that of `good_step`."""
 
-    def __init__(self, step: int, good_step: int, state: State, learning_rate: float) -> None:
+    def __init__(self, title: str, step: int, good_step: int, state: State, learning_rate: float) -> None:
         super().__init__(
-            f"The loss is not finite at step {step}. Lower learning_rate (now {learning_rate:g}) in a --config recipe."
+            f"{title}: the loss is not finite at step {step}. "
+            f"Lower learning_rate (now {learning_rate:g}) in a --config recipe."
         )
         self.good_step, self.state = good_step, state
+
+
+@contextmanager
+def preliminary() -> Iterator[None]:
+    """Around a training whose weights are not the run's, such as a fold's or a teacher's: it has no state to keep."""
+    try:
+        yield
+    except Diverged as error:
+        raise FsodError(str(error)) from None
 
 
 def train(
@@ -81,7 +91,7 @@ def train(
         for step, micro_batches in track(enumerate(loader, first), title, last - first, lambda: _status(history)):
             losses = _backward(model, micro_batches, scaler, comm)
             if not math.isfinite(losses["total_loss"]):
-                raise Diverged(step + 1, good_step, good, recipe.learning_rate)
+                raise Diverged(title, step + 1, good_step, good, recipe.learning_rate)
             if step - good_step >= _GOOD_STATE_EVERY:
                 good_step, good = step, state_of(network)
             losses["lr"] = recipe.learning_rate * schedule(step, steps, recipe.warmup_steps)
@@ -102,7 +112,7 @@ def train(
                 checkpoints.save(key, progress | {name: part.state_dict() for name, part in stateful.items()})
 
     if not all(tensor.isfinite().all() for tensor in states[last].values()):
-        raise Diverged(last, good_step, good, recipe.learning_rate)
+        raise Diverged(title, last, good_step, good, recipe.learning_rate)
     return Trained(states, history)
 
 

@@ -6,6 +6,7 @@ the trained ones. One training per fold therefore serves every candidate, and st
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -14,7 +15,7 @@ import numpy as np
 from ..data import Dataset, Sample, shared_images
 from ..evaluation import Metrics, score
 from ..runtime import Detections
-from .loop import LossHistory, Trained
+from .loop import LossHistory, Trained, preliminary
 from .recipe import Recipe
 from .state import State, interpolate
 
@@ -125,7 +126,8 @@ def train_and_select(
     histories = {}
     for title, (fold, samples) in trials.items():
         steps = math.ceil(recipe.steps * len(outside(shots, fold)) / len(shots))
-        states, histories[title] = fit(fold, steps=steps, stops={one.stop(steps) for one in found}, title=title)
+        with preliminary() if fold else nullcontext():
+            states, histories[title] = fit(fold, steps=steps, stops={one.stop(steps) for one in found}, title=title)
         for candidate, detections in found.items():
             detections += detect(interpolate(start, states[candidate.stop(steps)], candidate.strength), samples)
 

@@ -15,7 +15,7 @@ from .completion.labels import Labels
 from .completion.mirroring import with_mirror
 from .completion.round import CONFIDENT, complete
 from .crop_features import CropFeatures
-from .loop import LossHistory
+from .loop import LossHistory, preliminary
 from .selection import (
     AS_TRAINED,
     ZERO_SHOT,
@@ -54,7 +54,10 @@ def states_by_folds(trainer: Trainer, labels: Labels, folds: Sequence[Sequence[i
     """After a short training without each."""
     steps = math.ceil(_SCOUT_STEPS * trainer.recipe.steps)
     for number, fold in enumerate(folds, 1):
-        trained = trainer.fit(labels, fold, steps=steps, stops={steps}, title=f"{title}, fold {number} of {len(folds)}")
+        with preliminary():
+            trained = trainer.fit(
+                labels, fold, steps=steps, stops={steps}, title=f"{title}, fold {number} of {len(folds)}"
+            )
         yield trained.states[steps]
 
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.splits import draw_split, keep_classes
 from fsod_deploy.evaluation.evaluator import evaluate
 from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.detic.head import DeticHead
 from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.trunk import OwlTrunk
 from fsod_deploy.training import checkpoints, losses, preparation, selection, trainer
@@ -208,6 +210,31 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_state(t
         train(tmp_path / "run", learning_rate=1e30)
     assert not (tmp_path / "run").exists()
     assert all(tensor.isfinite().all() for tensor in weights_in_use(tmp_path / "run-last-good-1").values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "title"),
+    [
+        ({"folds": 2}, "Cross-validation, fold 1 of 2"),
+        ({"teachers": "naive"}, "Training the teacher"),
+        ({"classifier": "etf", "self_distillation": True}, "Training the teacher"),
+    ],
+)
+def test_a_fold_or_teacher_that_diverges_is_named_and_is_no_run(train, tmp_path, settings, title):
+    with pytest.raises(FsodError) as caught:
+        train(tmp_path / "run", learning_rate=1e30, **settings)
+    assert list(tmp_path.iterdir()) == []
+    assert str(pickle.loads(pickle.dumps(caught.value))).startswith(f"{title}: the loss is not finite")
+
+
+def test_views_that_outgrow_the_memory_are_still_prepared_once(train, tmp_path, monkeypatch):
+    settings = small_detic(tmp_path) | {"negatives": "naive", "steps": 4, "strengths": []}
+    expected, calls, prepare = tensors(train(**settings)), [], DeticHead.prepare
+    monkeypatch.setattr(DeticHead, "prepare", lambda *arguments: calls.append(1) or prepare(*arguments))
+    monkeypatch.setattr(losses, "_MEMORY_BYTES", 0)
+    run = train(**settings)
+    assert len(calls) == 2 * len(stored(run, "split")["images"])
+    assert same_tensors(tensors(run), expected)
 
 
 @pytest.mark.parametrize(

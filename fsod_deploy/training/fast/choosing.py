@@ -10,7 +10,7 @@ from ...models import Plan, Survey
 from ...progress import log
 from ..context import Context
 from ..cost import gigaflops
-from ..loop import Diverged
+from ..loop import preliminary
 from ..preparation import as_set, completed_labels, on_labels_of, scouted, under
 from ..recipe import make_recipe
 from ..search import fallback_plan, survey_of
@@ -55,15 +55,9 @@ class _Contest:
             self.best = trial
 
 
+@preliminary()
 def fastest(context: Context) -> Trial:
     """Its metrics say what was tried, and what was chosen."""
-    try:
-        return _fastest(context)
-    except Diverged as error:  # of a candidate, which is no run to keep
-        raise FsodError(str(error)) from None
-
-
-def _fastest(context: Context) -> Trial:
     limit, contest = context.job.recipe.max_latency, _Contest(context)
     settings, survey, full_settings = _start(context)
     family = make_recipe(settings).family

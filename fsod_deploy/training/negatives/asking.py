@@ -5,6 +5,7 @@ from typing import Any
 
 from ...runtime import Detections
 from ..completion.labels import Labels
+from ..loop import preliminary
 from ..trainer import Trainer
 from .assignment import assign_negatives, class_masks
 from .teachers import usable_teachers
@@ -21,9 +22,10 @@ def starting_labels(
             return trainer.detect_frozen(pool.samples, "Asking the teacher")
         if teacher == "naive":
             masks, steps = class_masks(shots, "naive"), recipe.steps
-            taught = trainer.fit_masks(
-                masks, range(len(shots)), steps=steps, stops={steps}, title="Training the teacher"
-            )
+            with preliminary():
+                taught = trainer.fit_masks(
+                    masks, range(len(shots)), steps=steps, stops={steps}, title="Training the teacher"
+                )
             return trainer.detect(taught.states[steps], pool.samples)
         return trainer.comm.on_main(outside[teacher])[: len(pool)]
 
