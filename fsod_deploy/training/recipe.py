@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import reprlib
+import textwrap
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from importlib.resources import files
@@ -31,6 +32,8 @@ REST = "rest"  # as `val`: the images that `shots` did not draw
 # Values of the path-like keys that are not paths.
 _KEYWORDS = re.compile(r"official|imagenet|zero-shot|naive|hf:.*")
 _RELEASED_KEYS = {"batch": "batch_size", "mirror": "hflip", "turns": "rot90", "penalty": "l2_sp"}
+_MOST_VALUES = 200_000
+_FAULTS_SHOWN, _LONGEST_FAULT = 3, 300
 
 
 def _text(value: object) -> object:
@@ -39,6 +42,10 @@ def _text(value: object) -> object:
 
 def _several(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _none_if_empty(value: object) -> object:
+    return {} if isinstance(value, str | list | tuple) and not value else value
 
 
 def _words(value: object) -> object:
@@ -77,7 +84,7 @@ class Recipe(BaseModel):
     one_label: bool = True
 
     # The labels
-    rename: dict[str, str] = {}
+    rename: Annotated[dict[str, str], BeforeValidator(_none_if_empty)] = {}
     drop: Names = ()
     complete_classes: Names = ()
     complete_images: Names = ()
@@ -267,6 +274,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     document = None if path.is_file() and not path.stat().st_size else load_yaml(path)
     if not isinstance(document, dict | None):
         raise FsodError(f"{path} must hold lines such as `steps: 200`, with a space after the colon.")
+    _check_aliases(document, path)
     settings = {str(key).replace("-", "_"): _given(value) for key, value in (document or {}).items()}
     if len(settings) != len(document or {}):
         raise FsodError(f"{path} has a key twice, once with hyphens and once with underscores. Remove one.")
@@ -291,9 +299,19 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
+def _check_aliases(document: object, path: Path) -> None:
+    """Lists of aliases of lists grow exponentially when they are written out."""
+    values = [document]
+    for value in values:
+        if isinstance(value, dict | list | tuple):
+            values += [*value, *value.values()] if isinstance(value, dict) else value
+        if len(values) > _MOST_VALUES:
+            raise FsodError(f"{path} has over {_MOST_VALUES:,} values once its aliases are written out. Use fewer.")
+
+
 def _given(value: object) -> object:
     """A recipe is read as text, so that a class named 0603 keeps its name."""
-    return None if value in YAML_NULLS else value
+    return None if value in (*YAML_NULLS, "Null", "NULL") else value
 
 
 @cache
@@ -310,14 +328,17 @@ def _validate(settings: Mapping[str, Any], where: object) -> Recipe:
     try:
         return kind.model_validate(settings)
     except ValidationError as error:
-        problems = (_explain(problem, kind.model_fields) for problem in error.errors())
-        raise FsodError(f"In {where}: {' '.join(problems)}") from None
+        shown = [_explain(problem, kind.model_fields) for problem in error.errors()[:_FAULTS_SHOWN]]
+        rest = f" There are {error.error_count() - len(shown):,} more faults." * (error.error_count() > len(shown))
+        raise FsodError(f"In {where}: {' '.join(shown)}{rest}") from None
 
 
 def _explain(problem: Mapping[str, Any], keys: Iterable[str]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    reason = problem["msg"].removeprefix("Value error, ")
+    brief = reprlib.Repr()
+    brief.maxlevel = 1
+    key = ".".join(str(part)[:60] for part in problem["loc"])
+    reason = textwrap.shorten(problem["msg"].removeprefix("Value error, "), _LONGEST_FAULT)
     if problem["type"] == "extra_forbidden":
         close = difflib.get_close_matches(key.lower(), keys, n=1)
         return f"{key!r} is not a recipe key. " + (f"Did you mean {close[0]!r}?" if close else "See docs/recipes.md.")
-    return f"{key} is {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}." if key else f"{reason}."
+    return f"{key} is {brief.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}." if key else f"{reason}."

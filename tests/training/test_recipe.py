@@ -95,3 +95,36 @@ def test_the_manual_explains_every_key():
 def test_names_that_look_like_numbers_or_dates_are_kept_as_typed(tmp_path):
     recipe = read(tmp_path, "rename: {bolt: 0603, 1.10: 2024-13-45}\ndrop: 5\nmirror: no\nval: ~nobody9/x\n")
     assert (recipe.rename, recipe.drop, recipe.hflip) == ({"bolt": "0603", "1.10": "2024-13-45"}, ("5",), False)
+
+
+@pytest.mark.parametrize(
+    "content", ["rename:", "rename:\n  # a: b\nsteps: 5", "rename: {}", "rename: []", "rename: Null"]
+)
+def test_an_empty_rename_is_no_renaming(tmp_path, content):
+    assert read(tmp_path, content).rename == {}
+
+
+def nested_aliases(levels):
+    lines = [f"k{level}: &k{level} [{', '.join([f'*k{level - 1}'] * 9)}]" for level in range(1, levels)]
+    return "\n".join(["k0: &k0 [a, a, a, a, a, a, a, a, a]", *lines, f"drop: *k{levels - 1}"])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        nested_aliases(4),
+        nested_aliases(9),
+        "drop: [" + "[a], " * 500 + "]",
+        "? " + "k" * 5000 + "\n: 1",
+        "train: " + "k" * 5000,
+    ],
+    ids=["some aliases", "many aliases", "many faults", "a long key", "a long part"],
+)
+def test_an_error_stays_short(tmp_path, content):
+    with pytest.raises(FsodError, match=r"recipe\.yaml") as caught:
+        read(tmp_path, content)
+    assert len(str(caught.value)) < 1000
+
+
+def test_aliases_may_repeat_a_list(tmp_path):
+    assert read(tmp_path, "prompts: {a: &both [x, y], b: *both}").prompts == {"a": ("x", "y"), "b": ("x", "y")}
