@@ -53,7 +53,10 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def temporary_folder(purpose: str) -> Iterator[Path]:
-    """A private folder among the system's temporary files. `purpose` is a word in lower case."""
+    """A private folder among the system's temporary files. `purpose` is a word in lower case.
+
+    Its lock also keeps systemd from clearing old files out of it.
+    """
     root = Path(gettempdir())
     for path in _matching(root, f"fsod-deploy-[a-z]+-{_NAME}"):
         with _locked(path, shared=False) as free:

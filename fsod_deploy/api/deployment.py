@@ -35,10 +35,11 @@ def serve(
         bare: Whether Triton itself listens on the ports, without the front that keeps the limits.
         open_apis: Those of Triton's "shared-memory", "logging" and "trace" that any client may use.
     """
-    limits = {"max_queue": as_int(max_queue, "max_queue"), "grace": as_int(grace, "grace")}
-    limits["max_body"] = as_int(max_body, "max_body")
-    place = as_path(repository, "repository"), host, http_port, grpc_port, metrics_port, device
-    return Server(*place, live=live, bare=bare, open_apis=as_names(open_apis, "open_apis"), **limits).start()
+    given = {"max_queue": max_queue, "grace": grace, "max_body": max_body}
+    limits = {name: as_int(value, name) for name, value in given.items()}
+    folder, ports = as_path(repository, "repository"), (http_port, grpc_port, metrics_port)
+    opened = as_names(open_apis, "open_apis")
+    return Server(folder, host, *ports, device, live=live, bare=bare, open_apis=opened, **limits).start()
 
 
 def manifests(

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from ..errors import FsodError
 from ..models import Network, fold_adapters
 from ..progress import log
 from ..runtime import Decoding, OnnxSession, check_onnx_gpu, postprocess, preprocess, processor_name, usable_cores
+from ..scratch import temporary_folder
 from .graphs import GraphWriter
 
 _WARM_UP, _ROUNDS = 2, 9
@@ -36,7 +36,7 @@ def served_latency(
     log.info("Timing a trial export in %s.", precision.upper())
     served = copy.deepcopy(network).cpu().requires_grad_(False)
     fold_adapters(served)
-    with TemporaryDirectory(prefix="fsod-deploy-timing-") as folder:
+    with temporary_folder("timing") as folder:
         graphs = GraphWriter(served, candidates, precision, calibration=images[:2])
         floats = next(graphs.float_sets()) if precision == "int8" else frozenset()
         graphs.write_trunk(Path(folder, "trunk.onnx"), floats)

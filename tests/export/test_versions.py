@@ -140,16 +140,6 @@ def test_a_link_never_stands_for_the_task_of_its_own_name(tmp_path):
     assert len(list_tasks(tmp_path / "repo")) == 2
 
 
-def test_a_damaged_config_names_the_copy_that_mends_it(tmp_path):
-    export_toy(tmp_path)
-    config = tmp_path / "toy" / "config.pbtxt"
-    config.write_bytes(config.read_bytes()[:-3])
-    with pytest.raises(FsodError, match=r"Copy .*toy/1/ensemble\.pbtxt over it"):
-        list_tasks(tmp_path)
-    config.write_bytes((tmp_path / "toy" / "1" / "ensemble.pbtxt").read_bytes())
-    assert len(list_tasks(tmp_path)) == 1
-
-
 def test_a_task_is_not_stored_on_another_trunk_than_it_was_checked_on(tmp_path):
     with stage_toy(tmp_path, "b", precision="int8", write_trunk=writer_of(TRUNK.replace("255", "300"))) as second:
         export_toy(tmp_path, "a", precision="int8")
@@ -168,3 +158,33 @@ def test_a_change_is_printed_even_if_a_server_does_not_follow(words, printed, tm
         monkeypatch.setattr(versions, name, Mock(side_effect=FsodError("It did not follow.")))
     result = run_cli(*words, tmp_path / "toy", "--server", "mock")
     assert (result.exit_code, result.stdout[: len(printed)]) == (1, printed)
+
+
+@given(st.sampled_from(["cut", "zeros", "bytes"]), st.floats(0, 0.9), st.sampled_from(["load", "export", "remove"]))
+@settings(max_examples=12)
+def test_a_damaged_config_stops_only_its_own_task_and_can_be_mended(tmp_path_factory, kind, share, remedy):
+    repository = tmp_path_factory.mktemp("damaged")
+    steps = export_toy(repository).steps
+    export_toy(repository, "other")
+    whole = (config := repository / "toy" / "config.pbtxt").read_bytes()
+    kept = whole[: int(share * whole.index(b"trunk_key"))]
+    config.write_bytes({"cut": kept, "zeros": kept.ljust(len(whole), b"\0"), "bytes": kept + b"\xff{"}[kind])
+
+    listed = run_cli("tasks", repository)
+    assert (listed.exit_code, "other" in listed.stdout, "toy is left out" in listed.stderr) == (0, True, True)
+    with pytest.raises(FsodError, match="several tasks"):
+        open_task(repository)
+    with pytest.raises(FsodError, match="fsod-deploy load"):
+        open_task(repository / "toy")
+    export_toy(repository, "other", trunk_key="its own")
+    assert run_cli("rollback", repository / "other").exit_code == 0
+    assert run_cli("remove", repository / "other", "--yes").exit_code == 0
+    assert all((repository / step).is_dir() for step in steps.names)
+
+    if remedy == "remove":
+        versions.remove(repository / "toy")
+        assert not list(repository.glob("[!.]*"))
+        return
+    versions.load_version(repository / "toy") if remedy == "load" else export_toy(repository)
+    with open_task(repository) as toy:
+        assert len(toy.predict(halves())) == 2

@@ -112,6 +112,11 @@ def test_nobody_else_controls_a_live_server_and_it_outlives_its_last_task(tmp_pa
         ):
             client.unload_model("toy")
         assert run_cli("remove", tmp_path / "toy", "--yes", "--server", server.http_url).exit_code == 0
+        with stage_toy(tmp_path) as task:
+            (task._scratch / "head" / "1" / "model.onnx").write_bytes(b"damaged")
+            task.commit({})
+        result = run_cli("load", tmp_path, "--server", server.grpc_url)
+        assert (result.exit_code, "ONNX Runtime cannot load" in result.stderr) == (1, True)
         export_toy(tmp_path, decoding=named("again"))
         assert run_cli("load", tmp_path, "--server", server.http_url).exit_code == 0
         with fsod_deploy.load_tasks(server.grpc_url) as group:

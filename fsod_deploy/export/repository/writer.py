@@ -11,7 +11,6 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ...errors import FsodError
@@ -39,6 +38,7 @@ from ...runtime import (
     read_task,
     write_files,
 )
+from ...scratch import temporary_folder
 from ..backends.interface import TritonBackend
 from ..backends.table import find_backend
 from .configs import ensemble_config, python_config
@@ -180,8 +180,7 @@ def stage_task(
     backend = find_backend(format, TritonBackend)
     target = backend.target(device)
     built_for = (max_batch, target.model_dump() if target else None)
-    with TemporaryDirectory(prefix="fsod-deploy-export-") as temporary:
-        scratch = Path(temporary)
+    with temporary_folder("export") as scratch:
         signatures = {"preprocess": preprocess_signature(canvas)}
         first_step = python_config(signatures["preprocess"], max_batch, canvas)
         first_step.parameters["revision"].string_value = str(PREPROCESS_REVISION)

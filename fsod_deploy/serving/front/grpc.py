@@ -15,7 +15,7 @@ from hyperframe.exceptions import HyperframeError
 from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, RstStreamFrame
 
 from .room import STALL_SECONDS, Inflater, Place, Refusal, Room
-from .upstream import Upstream
+from .upstream import Upstream, write
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _MOST_FRAME_BYTES = 1 << 18  # longer data is cut into frames of this size
@@ -98,7 +98,7 @@ class _Connection:
                     except Refusal as refusal:
                         await self._refuse(frame.stream_id, call, refusal)
                 # Also the data of a call that was reset. Triton skips it, and keeps the count for flow control.
-                await _send(self._triton, raw)
+                await write(self._triton, raw)
                 midway = any(call.requests.midway for call in self._calls.values())
                 stall.reschedule(asyncio.get_running_loop().time() + STALL_SECONDS if midway else None)
 
@@ -111,7 +111,7 @@ class _Connection:
                         call.places.popleft().leave()
                 if isinstance(frame, RstStreamFrame) or "END_STREAM" in frame.flags:
                     self._end(frame.stream_id)
-            await _send(self._client, raw)
+            await write(self._client, raw)
 
     async def _admit(self, call: _Call, data: bytes) -> None:
         for part in call.requests.split(data):
@@ -127,14 +127,14 @@ class _Connection:
 
     async def _refuse(self, stream: int, call: _Call, refusal: Refusal) -> None:
         self._end(stream)
-        await _send(self._triton, RstStreamFrame(stream, _CANCEL).serialize())
+        await write(self._triton, RstStreamFrame(stream, _CANCEL).serialize())
         status = _UNAVAILABLE if refusal.status == 503 else _INVALID_ARGUMENT
         headers = [] if call.has_headers else [(":status", "200"), ("content-type", "application/grpc")]
         headers += [("grpc-status", str(status)), ("grpc-message", str(refusal))]
         # Never indexed, as the client's table of headers must stay equal to Triton's.
         block = hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*header) for header in headers])
         trailers = HeadersFrame(stream, block, flags=("END_HEADERS", "END_STREAM"))
-        await _send(self._client, trailers.serialize() + RstStreamFrame(stream, _NO_ERROR).serialize())
+        await write(self._client, trailers.serialize() + RstStreamFrame(stream, _NO_ERROR).serialize())
 
     def _end(self, stream: int) -> None:
         if call := self._calls.pop(stream, None):
@@ -144,13 +144,6 @@ class _Connection:
     def close(self) -> None:
         for stream in list(self._calls):
             self._end(stream)
-
-
-async def _send(writer: asyncio.StreamWriter, raw: bytes) -> None:
-    if writer.is_closing():
-        raise ConnectionResetError
-    writer.write(raw)
-    await writer.drain()
 
 
 async def _frames(reader: asyncio.StreamReader) -> AsyncIterator[tuple[Frame, bytes]]:

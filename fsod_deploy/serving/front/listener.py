@@ -3,14 +3,14 @@
 import asyncio
 import socket
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 
-import aiohttp
 import uvicorn
 
 from .grpc import relay
 from .http import HttpFront
 from .room import Room
+from .triton_http import TritonHttp
 from .upstream import Upstream
 
 _LAST_ANSWERS_SECONDS = 2
@@ -33,17 +33,11 @@ class Front:
         self._thread.join()
 
     async def _serve(self) -> None:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
-        ) as session:
+        with closing(TritonHttp()) as triton:
             config = uvicorn.Config(
-                HttpFront(self._upstream, self._room, session),
+                HttpFront(self._upstream, self._room, triton),
                 interface="asgi3",
-                http="h11",  # which limits the size of headers
+                http="h11",  # httptools takes headers of any size, and drops the body after Java's `Upgrade: h2c`
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -1,5 +1,6 @@
-"""What the front needs to know of the Triton behind it."""
+"""The Triton behind the front, and writing to a peer that may be gone."""
 
+import asyncio
 from typing import NamedTuple, Protocol
 
 NOT_READY = "The server is not ready: Triton is starting. Try again shortly."
@@ -18,3 +19,10 @@ class Upstream(Protocol):
     def is_whole(self) -> bool:
         """Whether Triton and all its steps are alive just now."""
         ...
+
+
+async def write(writer: asyncio.StreamWriter, *pieces: bytes) -> None:
+    if writer.is_closing():  # uvloop would raise a RuntimeError
+        raise ConnectionResetError
+    writer.writelines(pieces)
+    await writer.drain()

@@ -51,8 +51,17 @@ class ModelManager:
         return {model for placed in list(self.serving.values()) for model in placed.models}
 
     def reset(self) -> None:
-        """For a new Triton, leave staged only what serves. A version that failed may have failed by the old one's
-        death, and gets one more try."""
+        """For a new Triton, leave staged only what serves.
+
+        A version that failed to load may have failed by the old one's death, and gets one more try.
+        """
+        for name, placed in list(self.serving.items()):
+            try:
+                self._staging.find_again(placed)
+            except FsodError as error:
+                log.warning("%s is no longer served. %s", name, error)
+                self._leaving.append(self.serving.pop(name))
+                self._seen[name] = 0
         for placed in self._leaving:
             self._staging.release(placed)
         self._leaving = []

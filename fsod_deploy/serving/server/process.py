@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
 
 from ...errors import FsodError
 from ...runtime import STEP_NAME
+from ...scratch import temporary_folder
 from ..client.connection import Connection
 from ..client.http import HttpTransport
 from ..front.upstream import Address
@@ -148,13 +148,8 @@ def free_ports(host: str, wanted: dict[str, int]) -> tuple[str, dict[str, int]]:
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """A folder for as long as a server runs. systemd clears old temporary files, except under a locked folder."""
-    import fcntl
-
-    with TemporaryDirectory(prefix="fsod-deploy-serve-") as folder, ExitStack() as stack:
-        if shlex.quote(folder) != folder:
+    """A folder for as long as a server runs."""
+    with temporary_folder("serve") as folder:
+        if shlex.quote(str(folder)) != str(folder):
             raise FsodError(f"Triton hands {folder} to a shell as it is. Set TMPDIR to a path of plain characters.")
-        descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_SH)
-        yield Path(folder)
+        yield folder

@@ -42,6 +42,7 @@ class StagedVersion:
     record: TaskRecord
     slot: int
     ensemble: ModelConfig
+    pool: str | None
 
     @property
     def models(self) -> set[str]:
@@ -93,12 +94,24 @@ class StagingRepository:
             self._add(steps[role].name, configs[role], fill)
         pool = self._add_pool(configs["head"], configs["postprocess"]) if self._pooled else None
 
-        slot = self._free.popleft()
-        head = graph_path(steps["head"], record.format).resolve()
-        fields = {"task": name, "pool": pool, "head": str(head), "decoding": asdict(record.decoding)}
-        write_text(self._slot_folder / f"{slot}.json", json.dumps(fields))
-        put_on_slot(ensemble, slot, pool)
-        return StagedVersion(record, slot, ensemble)
+        placed = StagedVersion(record, self._free.popleft(), ensemble, pool)
+        put_on_slot(ensemble, placed.slot, pool)
+        self._write_slot(placed, steps["head"])
+        return placed
+
+    def find_again(self, placed: StagedVersion) -> None:
+        """Point at its graphs where they are now, as an export moves those of the version before it."""
+        steps = _steps_of(self.repository, placed.record)
+        for step in (steps[role] for role in ("trunk", "head") if steps[role].name in placed.models):
+            graph_path(self.folder / step.name, placed.record.format).unlink(missing_ok=True)
+            _linker(step, placed.record.format)(self.folder / step.name / "1")
+        self._write_slot(placed, steps["head"])
+
+    def _write_slot(self, placed: StagedVersion, head: Path) -> None:
+        record = placed.record
+        graph = graph_path(head, record.format).resolve()
+        fields = {"task": record.name, "pool": placed.pool, "head": str(graph), "decoding": asdict(record.decoding)}
+        write_text(self._slot_folder / f"{placed.slot}.json", json.dumps(fields))
 
     def publish(self, name: str, ensemble: ModelConfig) -> None:
         """Write an ensemble for Triton to load, in place of any other of that name."""

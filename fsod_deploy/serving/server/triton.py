@@ -162,6 +162,7 @@ class Server:
             f"--metrics-address={host}",
             f"--metrics-port={ports['metrics']}",
             "--disable-auto-complete-config",
+            "--grpc-infer-allocation-pool-size=0",  # each entry would keep the memory of its largest request
             f"--exit-timeout-secs={_EXIT_SECONDS}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             f"--model-control-mode={'explicit' if self._live else 'none'}",

@@ -1,0 +1,58 @@
+"""Steps and Triton die, and the server comes back."""
+
+from dataclasses import replace
+from functools import partial
+
+import psutil
+import urllib3
+
+import fsod_deploy
+from fsod_deploy import Connection
+from tests.export.toy import DECODING, export_toy, halves
+from tests.serving.support import eventually, free_server, under_load
+from tests.serving.test_front import GOOD, count_in, post
+from tests.support import run_cli
+
+
+def status(server, probe):
+    return urllib3.request("GET", f"{server.http_url}/v2/health/{probe}", retries=False).status
+
+
+def kill(server, role):
+    (step,) = (each for each in psutil.Process(server.pid).children() if f"/{role}-" in " ".join(each.cmdline()))
+    step.kill()
+    assert eventually(lambda: not step.is_running() or step.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_every_request_gets_an_answer_or_a_503_while_things_die_and_tasks_change(tmp_path):
+    export_toy(tmp_path)
+    with free_server(tmp_path, live=True, device="cpu") as server:
+        with under_load(partial(post, server, GOOD)) as (answers,):
+            for victim in ("trunk", "triton"):
+                before = server.pid
+                kill(server, victim) if victim != "triton" else psutil.Process(before).kill()
+                assert eventually(lambda: status(server, "ready") == 503)
+                assert status(server, "live") == 200
+                export_toy(tmp_path, decoding=replace(DECODING, classes=(victim, "g", "b")))
+                assert eventually(lambda: status(server, "ready") == 200)
+                assert server.pid != before
+                assert run_cli("load", tmp_path, "--server", server.grpc_url).exit_code == 0
+                with fsod_deploy.load(server.grpc_url, connection=Connection(retries=0)) as toy:
+                    assert toy.predict(halves()).labels[0] == victim
+        assert {answer.status for answer in answers} == {200, 503}
+        assert {count_in(answer) for answer in answers if answer.status == 200} == {2}
+
+
+def test_a_bare_server_comes_back_on_its_ports_with_the_tasks_that_still_exist(tmp_path):
+    export_toy(tmp_path, "gone")
+    export_toy(tmp_path)
+    with free_server(tmp_path, bare=True, device="cpu") as server:
+        before = server.pid
+        ports = {each.laddr.port for each in psutil.Process(before).net_connections()}
+        assert int(server.http_url.rpartition(":")[2]) in ports
+        fsod_deploy.remove(tmp_path / "gone")
+        kill(server, "preprocess")
+        assert eventually(lambda: server.pid != before)
+        assert server.tasks == ("toy",)
+        with fsod_deploy.load(server.http_url, connection=Connection(retries=10)) as toy:
+            assert len(toy.predict(halves())) == 2
