@@ -29,7 +29,8 @@ def command(target: str, images: tuple[str, ...], as_json: bool, **options: Any)
     """Detect objects in images, or in folders of them.
 
     TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN or clip:DATA. An
-    image that cannot be read is reported, the others are answered, and the exit status is 1.
+    image that cannot be read is reported, the others are answered, and the exit status is 1. A folder's other
+    files, and the further frames of a GIF or TIFF, are named in warnings.
 
     With --task, TARGET is REPO or a server's address, and tasks that share a trunk pay for one pass through it.
     """

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ..data import list_images, read_dataset
+from ..data import list_images, read_dataset, unread_frames
 from ..errors import FsodError, ImageError, UsageError
 from ..evaluation import ResultsWriter, drawing_paths, save_drawing
+from ..progress import log
 from ..runtime import Detections, Detector, merged
 from ..serving import Connection
 from .arguments import Data, Names, StrPath, as_data, as_path, as_text, several
@@ -40,7 +41,7 @@ def predict(
 
     Args:
         target: Whatever `load` takes, or an open `Detector`. With `tasks`, a repository or a server.
-        images: A file or a folder, or a list of them.
+        images: A file or a folder, or a list of them. Other files, and further frames, are named in warnings.
         threshold: Replaces the run's own thresholds.
         tasks: Ask these tasks together.
         draw: Write the images into this folder, with their boxes.
@@ -80,6 +81,8 @@ def predict(
                     raise
                 on_error(error)
                 continue
+            if unread := unread_frames(path):
+                log.warning("%s", unread)
             prediction = Prediction(path, merged(found), found) if isinstance(found, dict) else Prediction(path, found)
             predictions.append(prediction)
             if writer:

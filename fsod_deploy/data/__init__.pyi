@@ -4,6 +4,7 @@ from .files.documents import first_fault as first_fault
 from .files.documents import load_json as load_json
 from .files.documents import load_yaml as load_yaml
 from .files.listing import list_images as list_images
+from .files.listing import unread_frames as unread_frames
 from .files.roles import Role as Role
 from .formats.coco_writer import check_destination as check_destination
 from .formats.coco_writer import write_coco as write_coco

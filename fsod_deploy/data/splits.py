@@ -59,6 +59,12 @@ def draw_split(dataset: Dataset, shots: int, seed: int, labels: Labels = "federa
             "class are taken all or none, and the split has the most that fit. Label more images, or change --shots.",
         )
         log.warning("%s", warnings[-1])
+    if backgrounds := [sample.path.name for sample in dataset.samples if _is_background(sample, dataset)]:
+        warnings += (
+            f"--shots draws only images with boxes, so {len(backgrounds):,} background images of {dataset.source} are "
+            f"left out: {listed(backgrounds, 3)}. To train on them, give finetune their folder as --backgrounds.",
+        )
+        log.warning("%s", warnings[-1])
     return replace(
         dataset,
         categories=tuple(map(_with_counts, dataset.categories, holders)),
@@ -113,6 +119,10 @@ def class_indices(dataset: Dataset, names: Iterable[str]) -> list[int]:
             hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {listed(dataset.names, 20)}."
             raise FsodError(f"{dataset.source} has no class {name!r}. {hint}")
     return sorted({index_of[name] for name in wanted})
+
+
+def _is_background(sample: Sample, dataset: Dataset) -> bool:
+    return not (len(sample.boxes) or sample.partial) and (not dataset.federated or bool(sample.absent))
 
 
 def _shuffled(held: Iterable[tuple[Sample, int]], seed: int, name: str) -> list[tuple[Sample, int]]:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import fsod_deploy
+from tests.data.support import logged
 from tests.support import run_cli
 
 
@@ -28,6 +30,35 @@ def test_results_replace_only_results(tiny_run, workbench, tmp_path):
     assert (codes, labels.read_bytes()) == ([1, 0, 0], workbench.read_bytes())
     row = json.loads((tmp_path / "r.json").read_text())[0]
     assert (row["image_id"], row["category_name"]) == (str(image), tiny_run.classes[row["category_id"] - 1])
+
+
+class Blind(fsod_deploy.Detector):
+    classes = ("nut",)
+
+    def _detect(self, images, threshold):
+        return [found() for _ in images]
+
+    def close(self):
+        pass
+
+
+def test_what_a_folder_holds_besides_first_frames_is_named(tmp_path):
+    frames = [Image.new("L", (20, 10), level) for level in (0, 90, 180)]
+    for name in ("clip.gif", "stack.tif"):
+        frames[0].save(tmp_path / name, save_all=True, append_images=frames[1:])
+    for name in ("plain.png", ".hidden.png"):
+        frames[0].save(tmp_path / name)
+    for name in ("raw.CR2", ".DS_Store", "._plain.png", *(f"{number}.txt" for number in range(30))):
+        (tmp_path / name).write_text("x")
+    (tmp_path / "gone.jpg").symlink_to("nowhere")
+    with logged() as messages:
+        predictions = fsod_deploy.predict(Blind(), tmp_path)
+    assert [Path(one.image).name for one in predictions] == ["clip.gif", "plain.png", "stack.tif"]
+    said = "\n".join(messages)
+    for part in ("raw.CR2", ".hidden.png", "gone.jpg", "(30): 0.txt", "clip.gif has 3 pages", "stack.tif has 3 pages"):
+        assert part in said
+    assert "plain.png" not in said
+    assert "DS_Store" not in said
 
 
 def found(*labels):

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ...errors import ImageError
 from ...progress import log, track
+from ..files.listing import unread_frames
 from ..images import Size, exif_orientation, read_image
 from ..problems import Problems
 from ..records import Annotation, ImageRecord, Records
@@ -25,6 +26,7 @@ _MANY_IMAGES = 2000
 class _Measured(NamedTuple):
     size: Size  # upright
     digest: bytes | None
+    unread: str | None  # a warning about its further frames
 
 
 def check_entries(records: Records, problems: Problems, *, need_images: bool) -> tuple[Sample, ...]:
@@ -37,6 +39,9 @@ def check_entries(records: Records, problems: Problems, *, need_images: bool) ->
             measured = track(measured, "Checking images", len(paths))
         images = dict(zip(paths, measured, strict=True))
 
+    for one in images.values():
+        if isinstance(one, _Measured) and one.unread:
+            problems.warn("frames", one.unread)
     samples = []
     for entry in entries:
         found = images[entry.path]
@@ -67,7 +72,8 @@ def _measure(path: Path) -> _Measured | ImageError:
     except ImageError as error:
         return error
     blank = image.getcolors(1) is not None  # such images stand in for others, and are not copies of each other
-    return _Measured(size, None if blank else hashlib.sha256(f"{size}".encode() + image.tobytes()).digest())
+    digest = None if blank else hashlib.sha256(f"{size}".encode() + image.tobytes()).digest()
+    return _Measured(size, digest, unread_frames(path))
 
 
 def _report(error: ImageError, entry: ImageRecord, problems: Problems) -> None:
