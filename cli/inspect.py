@@ -16,8 +16,8 @@ from .shared import PATH, images_option, json_option, label_mapping_options, pri
 def command(data: Path, as_json: bool, **options: Any) -> None:
     """Count a dataset's images and boxes, and list all its problems.
 
-    DATA is an annotation file or a dataset's folder: COCO, LVIS, Label Studio, Pascal VOC, YOLO, LabelMe, TFA or
-    nuImages.
+    DATA is an annotation file, a dataset's folder or a zip archive of one: COCO, LVIS, YOLO, Pascal VOC, CVAT, Label
+    Studio, LabelMe, VIA, Create ML, CSV, KITTI, a Hugging Face image folder, TFA or nuImages.
     """
     from fsod_deploy import inspect
 

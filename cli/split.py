@@ -32,7 +32,7 @@ from .shared import PATH, CommaList, images_option, json_option, label_mapping_o
 def command(data: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Draw K boxes of each class, and write them as COCO JSON.
 
-    DATA is an annotation file or a dataset's folder, of which the training set is taken.
+    DATA is an annotation file, a dataset's folder or a zip archive, of which the training set is taken.
     """
     from fsod_deploy import split
 

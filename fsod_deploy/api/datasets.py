@@ -36,7 +36,7 @@ def load_dataset(
     """Read and check labels in any known format. Errors are raised, and warnings are logged and kept.
 
     Args:
-        data: An annotation file, a dataset's folder or a `Dataset`.
+        data: An annotation file, a dataset's folder, a zip archive of one, or a `Dataset`.
         subset: Which set to take, if a folder has several: "train", "val" or "test".
         images: The images' folder, if they are not beside the labels.
         **label_options: `rename`, a dict from old class names to new ones, which may merge classes; `drop`, classes

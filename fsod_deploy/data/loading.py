@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import FsodError
 from ..progress import log
 from .dataset import Dataset, check_records
+from .files.archives import is_zip
 from .files.roles import Role
 from .formats.discovery import find_subsets
 from .formats.interface import Subset
@@ -70,7 +71,7 @@ def choose_subset(path: Path, subsets: Sequence[Subset], role: Role | None, shot
     (subset,) = fitting
     if subset.path != path:
         log.info("Reading %s%s.", subset, f" {_PURPOSES[role]}" if role else "")
-    if role and subset.role and subset.role != role and path.is_dir():
+    if role and subset.role and subset.role != role and (path.is_dir() or is_zip(path)):
         log.warning("%s has no %s set, so its %s set is used.", path, role, subset.role)
     if role == "train" and subset.role and (rest := [other for other in subsets if not other.role]):
         log.warning(

@@ -14,6 +14,7 @@ from .problems import Problems
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 
 MAX_CLASSES = 1230  # LVIS v0.5
+MAX_DECLARED = 2**31  # of an image's side or a count in a file
 NO_BOX: Box = (math.nan,) * 4
 
 
@@ -106,11 +107,13 @@ class ClassNames:
         """A provisional class, for an `Annotation`."""
         return self._seen.setdefault(clean_name(name), len(self._seen))
 
-    def records(self, format: str, entries: Sequence[ImageRecord], convention: str, source: Path) -> Records:
+    def records(
+        self, format: str, entries: Sequence[ImageRecord], convention: str, source: Path, *, xywh: bool = False
+    ) -> Records:
         check_class_count(len(self._seen), source)
         names = sorted(self._seen)
         final = {self._seen[name]: index for index, name in enumerate(names)}
         for entry in entries:
             entry.labels = [label._replace(class_index=final[label.class_index]) for label in entry.labels]
             entry.partial = frozenset(final[index] for index in entry.partial)
-        return Records(format, tuple(Category(*pair) for pair in enumerate(names, 1)), entries, convention)
+        return Records(format, tuple(Category(*pair) for pair in enumerate(names, 1)), entries, convention, xywh=xywh)

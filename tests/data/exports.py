@@ -1,7 +1,9 @@
 """Writes the same labels as each tool does. A scene is {image's stem: [(class, [x1, y1, x2, y2])]}."""
 
+import csv
+import io
 import json
-from xml.sax.saxutils import escape
+from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
 from PIL import Image
@@ -80,6 +82,118 @@ def label_studio(folder, scene=SCENE, minimal=False):
             tasks.append({"id": number, "data": data, "annotations": [{"result": list(map(region, values))}]})
     put(folder / "project-3.json", tasks)
     return folder
+
+
+def table(rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+def images(folder, scene=SCENE):
+    for stem in scene:
+        image(folder / f"{stem}.jpg")
+    return folder
+
+
+def xywh(box):
+    return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
+
+
+def coco(folder, scene=SCENE):
+    names = sorted({name for objects in scene.values() for name, _ in objects})
+    document = {
+        "categories": [{"id": number, "name": name} for number, name in enumerate(names, 1)],
+        "images": [{"id": stem, "file_name": f"{stem}.jpg", "width": WIDTH, "height": HEIGHT} for stem in scene],
+        "annotations": [
+            {"image_id": stem, "category_id": names.index(name) + 1, "bbox": xywh(box)}
+            for stem, objects in scene.items()
+            for name, box in objects
+        ],
+    }
+    put(images(folder, scene) / "labels.json", document)
+    return folder
+
+
+def cvat_box(box, **attributes):
+    fields = dict(zip(("xtl", "ytl", "xbr", "ybr"), box, strict=True)) | attributes
+    return f"<box {' '.join(f'{key}={quoteattr(str(value))}' for key, value in fields.items())}/>"
+
+
+def cvat(folder, scene=SCENE):
+    body = "".join(
+        f'<image name="{stem}.jpg" width="{WIDTH}" height="{HEIGHT}">'
+        f"{''.join(cvat_box(box, label=name) for name, box in objects)}</image>\n"
+        for stem, objects in scene.items()
+    )
+    images(folder / "images", scene)
+    put(folder / "annotations.xml", f"<annotations><version>1.1</version><meta/>\n{body}</annotations>")
+    return folder
+
+
+def createml(folder, scene=SCENE, per_image=False, keys=("image", "annotations")):
+    entries = {}
+    for stem, objects in scene.items():
+        labels = [
+            {"label": name, "coordinates": {"x": x + width / 2, "y": y + height / 2, "width": width, "height": height}}
+            for name, box in objects
+            for x, y, width, height in [xywh(box)]
+        ]
+        entries[stem] = {keys[0]: f"{stem}.jpg", keys[1]: labels}
+    files = {stem: [entry] for stem, entry in entries.items()} if per_image else {"boxes": list(entries.values())}
+    for stem, content in files.items():
+        put(folder / f"{stem}.json", content)
+    return images(folder, scene)
+
+
+def csv_boxes(folder, scene=SCENE, header=True):
+    rows = [["filename", "width", "height", "class", "xmin", "ymin", "xmax", "ymax"]] * header
+    for stem, objects in scene.items():
+        for name, box in objects or [("", [""] * 4)]:
+            rows.append([f"{stem}.jpg", WIDTH, HEIGHT, name, *box] if header else [f"{stem}.jpg", *box, name])
+    put(folder / "boxes.csv", table(rows))
+    return images(folder, scene)
+
+
+def hugging_face(folder, scene=SCENE):
+    rows = [
+        {
+            "file_name": f"{stem}.jpg",
+            "objects": {"bbox": [xywh(box) for _, box in some], "category": [n for n, _ in some]},
+        }
+        for stem, some in scene.items()
+    ]
+    put(folder / "metadata.jsonl", "".join(f"{json.dumps(row)}\n" for row in rows))
+    return images(folder, scene)
+
+
+def kitti_row(name, box):
+    return f"{name} 0.00 0 -1.57 {' '.join(f'{value:.2f}' for value in box)} 1.5 1.6 3.9 2.1 1.7 20.3 -1.1"
+
+
+def kitti(folder, scene=SCENE, labels="label_2", pictures="image_2"):
+    for stem, objects in scene.items():
+        put(folder / labels / f"{stem}.txt", "".join(f"{kitti_row(*one)}\n" for one in objects))
+    images(folder / pictures, scene)
+    return folder
+
+
+def via_region(name, box):
+    shape = dict(zip(("x", "y", "width", "height"), xywh(box), strict=True))
+    return {"shape_attributes": {"name": "rect"} | shape, "region_attributes": {"kind": name}}
+
+
+def via(folder, scene=SCENE, as_table=False):
+    regions = {f"{stem}.jpg": [via_region(*one) for one in objects] for stem, objects in scene.items()}
+    if as_table:
+        rows = [["filename", "file_size", "region_count", "region_shape_attributes", "region_attributes"]]
+        for name, some in regions.items():
+            for one in some or [{"shape_attributes": {}, "region_attributes": {}}]:
+                rows.append([name, 99, len(some), *map(json.dumps, one.values())])
+        put(folder / "via.csv", table(rows))
+    else:
+        put(folder / "via.json", {f"{name}99": {"filename": name, "regions": some} for name, some in regions.items()})
+    return images(folder, scene)
 
 
 def scene_of(dataset):

@@ -13,6 +13,7 @@ from fsod_deploy.data.files import documents
 from fsod_deploy.data.formats.coco_writer import write_coco
 from fsod_deploy.data.inspection import inspect_dataset
 from fsod_deploy.data.loading import read_dataset
+from tests.data import exports
 from tests.data.exports import SCENE, image, label_studio, labelme, put, region, scene_of, voc, yolo
 from tests.data.support import document, logged, save
 
@@ -25,6 +26,15 @@ WRITERS = {
     "labelme": labelme,
     "label studio": label_studio,
     "label studio, minimal": partial(label_studio, minimal=True),
+    "cvat": exports.cvat,
+    "createml": exports.createml,
+    "createml per image": partial(exports.createml, per_image=True),
+    "csv": exports.csv_boxes,
+    "csv without a header": partial(exports.csv_boxes, header=False),
+    "hugging face": exports.hugging_face,
+    "kitti": exports.kitti,
+    "via": exports.via,
+    "via as csv": partial(exports.via, as_table=True),
 }
 names = st.sampled_from(["no", "1.10", "null", "<b>&", "größe 2", "猫", "a: b", "#1"])
 boxes = st.tuples(*[st.integers(0, 20)] * 2, *[st.integers(25, 50)] * 2).map(list)
@@ -36,7 +46,7 @@ scenes = st.dictionaries(
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(scene=scenes)
 def test_every_format_gives_the_same_boxes_and_so_does_its_split(writer, scene):
     with TemporaryDirectory() as name:
@@ -51,11 +61,11 @@ def test_every_format_gives_the_same_boxes_and_so_does_its_split(writer, scene):
 def test_an_image_without_boxes_is_background_and_a_missing_one_an_error(writer, tmp_path):
     assert scene_of(read_dataset(WRITERS[writer](tmp_path))) == SCENE
     next(tmp_path.rglob("two.jpg")).unlink()
-    with pytest.raises(FsodError, match=r"two\.(jpg is missing|txt has no image)"):
+    with pytest.raises(FsodError, match=r"two\.((jpg|png) is missing|txt has no image)"):
         read_dataset(tmp_path)
 
 
-@pytest.mark.parametrize("writer", [voc, labelme, label_studio])
+@pytest.mark.parametrize("writer", [WRITERS[name] for name in WRITERS if "yolo" not in name])
 def test_sets_go_by_their_folders(writer, tmp_path):
     for folder, name in (("train", "cat"), ("valid", "dog"), ("Test", "eel")):
         writer(tmp_path / folder, {"same": [(name, [1, 2, 30, 40])]})
@@ -230,9 +240,10 @@ def test_nuimages_tables(tmp_path):
     ("name", "text", "cause"),
     [
         ("a.xml", '<!DOCTYPE a [<!ENTITY e SYSTEM "one.jpg">]><annotation>&e;</annotation>', "entities"),
-        ("a.xml", "<annotations/>", "not Pascal VOC"),
+        ("a.xml", "<annotations/>", "no <annotation> of Pascal VOC"),
         ("a.json", "[" * 100_000, "nested"),
         ("a.yaml", "names: " + "[" * 5000, "nested"),
+        ("a.yaml", "[[]]: cat", "Save it as YAML"),
         ("a.yaml", "names: [cat, cat]", "two classes named 'cat'"),
         ("a.yaml", "names: !!python/object/apply:print [[1]]", "no plain name"),
         ("a.yaml", " " * (documents.MAX_BYTES["YAML"] + 1), "the most for YAML"),
@@ -335,7 +346,7 @@ def test_names_that_only_look_different(tmp_path):
     assert ["count as two classes" in warning for warning in found.warnings] == [True, True]
 
 
-def test_an_archive_is_to_be_unpacked(tmp_path):
-    for path in (put(tmp_path / "export.ZIP", "PK"), tmp_path):
-        with pytest.raises(FsodError, match=r"export\.ZIP is an archive\. Unpack it"):
+def test_another_archive_than_zip_is_to_be_unpacked(tmp_path):
+    for path in (put(tmp_path / "export.TAR", "x"), tmp_path):
+        with pytest.raises(FsodError, match=r"export\.TAR is an archive\. Unpack it"):
             read_dataset(path)

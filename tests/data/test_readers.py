@@ -139,7 +139,8 @@ def test_errors_name_the_file_and_the_value(tmp_path, variant, message):
     [
         ("a.json", '{"images": [', "not valid JSON.*line 1"),
         ("a.json", "", "is empty"),
-        ("a.csv", "", "(no|not an) annotation file"),
+        ("a.csv", "who,when", "a.csv is CSV, but has no columns for an image and a box"),
+        ("a.xlsx", "", "(no|not an) annotation file"),
     ],
 )
 def test_other_files_are_refused(tmp_path, name, text, message):

@@ -5,10 +5,10 @@ import reprlib
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
 import webencodings
-from defusedxml import DefusedXmlException, ElementTree
+from lxml import etree
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -32,17 +32,27 @@ def load_json(path: Path) -> Any:
 
 
 def load_xml(path: Path) -> Element:
+    """In the encoding that it declares. Tags come in lower case and without namespaces, as tools differ in both."""
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
     try:
-        return ElementTree.fromstring(_read(path, "XML").lstrip())
-    except DefusedXmlException:
-        raise FsodError(f"{path} declares XML entities, which are not read. Write their text in full.") from None
-    except (ParseError, ValueError, LookupError) as error:  # the last two are for its declared encoding
-        raise FsodError(f"{path} is not valid XML ({error}). Fix it there, and save it as UTF-8.") from None
+        root = etree.fromstring(_read(path, "XML").lstrip(), parser)
+    except etree.XMLSyntaxError as error:
+        fault = " ".join(str(error.msg).split())
+        raise FsodError(f"{path} is not valid XML ({fault}). Fix it there, and save it as UTF-8.") from None
+    declarations = root.getroottree().docinfo.internalDTD
+    if (declarations is not None and declarations.entities()) or next(root.iter(etree.Entity), None) is not None:
+        raise FsodError(f"{path} declares XML entities, which are not read. Write their text in full.")
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 def load_yaml(path: Path) -> Any:
     """Every value is text, so that a class named `no` or `1.10` keeps its name."""
-    content = _read(path, "YAML")
+    return parse_yaml(_read(path, "YAML"), path)
+
+
+def parse_yaml(content: bytes, path: Path) -> Any:
     brackets = (1 if byte in b"[{" else -1 for byte in content if byte in b"[]{}")
     if max(accumulate(brackets), default=0) > _MOST_OPEN_BRACKETS:  # the parser would take long to find that out
         raise _too_deep(path)
@@ -50,20 +60,26 @@ def load_yaml(path: Path) -> Any:
         return YAML(typ="base", pure=True).load(content)
     except RecursionError:
         raise _too_deep(path) from None
-    except YAMLError as error:
+    except (YAMLError, TypeError, AssertionError) as error:  # the last two are for odd keys and versions
         raise FsodError(f"{_yaml_fault(path, error)} Save it as YAML in UTF-8, indented with spaces.") from None
 
 
-def load_lines(path: Path) -> list[str]:
+def load_text(path: Path) -> str:
     """UTF-8, or UTF-16 with its byte order mark."""
     try:
         text, _ = webencodings.decode(_read(path, "text"), "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         raise FsodError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
-    return [line.strip() for line in text.splitlines()]
+    if "\0" in text:
+        raise FsodError(f"{path} holds zero bytes, so it is damaged or not UTF-8 text. Save it again, as UTF-8.")
+    return text
 
 
-def _yaml_fault(path: Path, error: YAMLError) -> str:
+def load_lines(path: Path) -> list[str]:
+    return [line.strip() for line in load_text(path).splitlines()]
+
+
+def _yaml_fault(path: Path, error: Exception) -> str:
     line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
     return f"{path}{line}: {' '.join(str(getattr(error, 'problem', error)).split())}."
 

@@ -14,8 +14,11 @@ _ROLES: dict[str, Role] = {
 
 def role_of(path: Path) -> Role | None:
     """By the last word that names one, in a path inside the dataset's folder."""
-    words = re.findall("[a-z]+", path.as_posix().lower())
-    return next((_ROLES[word] for word in reversed(words) if word in _ROLES), None)
+    return next((_ROLES[word.lower()] for word in reversed(role_words(path))), None)
+
+
+def role_words(path: Path) -> list[str]:
+    return list(filter(names_a_role, re.findall("[A-Za-z]+", path.as_posix())))
 
 
 def names_a_role(word: str) -> bool:

@@ -14,6 +14,7 @@ from .roles import Role, role_of
 
 MAX_DEPTH = 5
 MAX_FILES = 2_000_000
+HIDDEN = (".", "__MACOSX", "~$")  # how the names of such files and folders start
 # A folder with one of these is the project's own output, or a program's, and holds no labels of the user's.
 _NOT_DATA = {"run.json", "study.json", "config.pbtxt", "pyvenv.cfg"}
 
@@ -55,6 +56,9 @@ class Tree:
             yield self._images.get(folded(stem), [])
         if is_upload(stems[0]):  # another upload of the same name is another image
             yield [file for file in self._originals.get(upload_key(stems[0]), ()) if not is_upload(file.name)]
+
+    def has_namesake(self, label_file: Path) -> bool:
+        return any(self._namesakes(label_file.stem))
 
     def image_for(self, label_file: Path, declared: str = "") -> Path | None:
         """The image that is named as `label_file` is, or else as that file declares.
@@ -116,7 +120,7 @@ def _walk(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
     """Links are followed, as datasets often link their images, but no folder is entered twice."""
     seen.add(folder.resolve())
     try:
-        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith((".", "__MACOSX", "~$"))]
+        entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(HIDDEN)]
     except PermissionError:
         return
     if depth < MAX_DEPTH and any(entry.name in _NOT_DATA for entry in entries):

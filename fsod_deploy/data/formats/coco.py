@@ -17,11 +17,13 @@ from pydantic import (
 )
 
 from ...errors import FsodError, check_format_version
+from ..files.archives import restored
 from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import Size
 from ..problems import Problems, listed
 from ..records import (
+    MAX_DECLARED,
     NO_BOX,
     Annotation,
     Box,
@@ -32,6 +34,7 @@ from ..records import (
     clean_name,
     rotated_about_centre,
 )
+from .coco_masks import around_segmentation
 from .coco_writer import FORMAT_VERSION, MARKER
 from .interface import Claim, File, Format
 
@@ -39,7 +42,7 @@ CONVENTION = "[x, y, width, height] in pixels"
 
 _Name = Annotated[str, Field(min_length=1), AfterValidator(clean_name)]
 _Blank = BeforeValidator(lambda value: None if value == "" else value)
-_Count = Annotated[Annotated[int, Field(ge=0)] | None, _Blank]
+_Count = Annotated[Annotated[int, Field(ge=0, le=MAX_DECLARED)] | None, _Blank]
 _BBOX = TypeAdapter(tuple[float, float, float, float])
 
 
@@ -79,6 +82,7 @@ class _Annotation(_Record):
     image_id: int | str
     category_id: int
     bbox: Any = None
+    segmentation: Any = None
     area: Annotated[float | None, _Blank] = None
     iscrowd: Annotated[bool | None, _Blank] = None
     rotation: Annotated[float, WrapValidator(_or_zero)] = Field(0, validation_alias=AliasPath("attributes", "rotation"))
@@ -88,6 +92,7 @@ class _Marker(_Record):
     federated: bool
     image_prefix: str  # what every file_name starts with
     image_root: str  # where that prefix led when the file was written
+    archives: dict[str, list[str]] = {}  # those that images were unpacked from, by hash: where each may be
 
 
 R = TypeVar("R", bound=_Record)
@@ -129,7 +134,7 @@ def read(source: File, images: Path | None, problems: Problems) -> Records:
             absent=class_set(image, image.neg_category_ids),
             partial=class_set(image, image.not_exhaustive_category_ids),
         )
-        for image, path in zip(listed_images, _paths(listed_images, file, images, marker), strict=True)
+        for image, path in zip(listed_images, _paths(listed_images, file, images, marker, problems), strict=True)
     }
     for label in labels:
         name = "an annotation" if label.id is None else f"annotation {label.id}"
@@ -150,7 +155,10 @@ def read(source: File, images: Path | None, problems: Problems) -> Records:
             written = Annotation(
                 name, _corners(label.bbox), classes[label.category_id], bool(label.iscrowd), label.area
             )
-            entry.labels.append(rotated_about_centre(written, label.rotation, problems))
+            if label.segmentation and written.box in (NO_BOX, (0, 0, 0, 0)):
+                entry.labels.append(written._replace(box=around_segmentation(label.segmentation, entry.size)))
+            else:
+                entry.labels.append(rotated_about_centre(written, label.rotation, problems))
 
     flagged = any(p.neg_category_ids is not None or p.not_exhaustive_category_ids is not None for p in listed_images)
     format: Literal["coco", "lvis"] = "lvis" if flagged and marker is None else "coco"
@@ -223,7 +231,9 @@ def _images(document: dict[str, Any], problems: Problems) -> list[_Image]:
     return list(by_id.values())
 
 
-def _paths(listed_images: Sequence[_Image], file: Path, images: Path | None, marker: _Marker | None) -> list[Path]:
+def _paths(
+    listed_images: Sequence[_Image], file: Path, images: Path | None, marker: _Marker | None, problems: Problems
+) -> list[Path]:
     # LVIS names an image by its address, which ends in COCO's folder and file name.
     urls = ["/".join((image.coco_url or "").split("/")[-2:]) for image in listed_images]
     names = [(image.file_name or url).replace("\\", "/") for image, url in zip(listed_images, urls, strict=True)]
@@ -235,7 +245,11 @@ def _paths(listed_images: Sequence[_Image], file: Path, images: Path | None, mar
             layouts = [(file.absolute().parent, names), (Path(marker.image_root), spellings[0])]
     if all(urls):
         spellings.append(urls)
-    return find_images(usual_folders(file, images), spellings, layouts)
+    paths = find_images(usual_folders(file, images), spellings, layouts)
+    if marker is None or not marker.archives or images:
+        return paths
+    written = [Path(marker.image_root, name) for name in spellings[0]]
+    return restored(paths, written, marker.archives, file.parent, problems)
 
 
 def _corners(bbox: Any) -> Box:

@@ -8,6 +8,7 @@ from typing import Any
 from ...errors import FsodError
 from ...files import write_text
 from ..dataset import Dataset
+from ..files.archives import origins
 from ..records import Category
 
 FORMAT_VERSION = 1
@@ -64,12 +65,17 @@ def write_coco(dataset: Dataset, path: Path) -> None:
                 }
             )
 
-    marker = {
+    marker: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "federated": dataset.federated,
         "image_prefix": prefix,
         "image_root": root.as_posix(),
     }
+    if archives := origins(folders.values()):
+        marker["archives"] = {
+            digest: [Path(os.path.relpath(archive, path.parent.resolve())).as_posix(), archive.as_posix()]
+            for digest, archive in archives.items()
+        }
     document = {
         "info": {MARKER: marker},
         "licenses": [],

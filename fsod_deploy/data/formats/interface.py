@@ -1,15 +1,19 @@
 """What a format's module gives: a `Format`, which finds a dataset's subsets and reads each as raw records."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element
 
 from ...errors import FsodError
-from ..files.documents import load_json
-from ..files.roles import Role
+from ..files.documents import load_json, load_xml
+from ..files.roles import Role, role_of
+from ..files.tables import HEAD, TABLES, Row, load_rows
 from ..files.tree import Tree, note_unlabelled, read_tree
 from ..problems import Problems
 from ..records import ClassNames, ImageRecord, Records
@@ -23,7 +27,8 @@ class Claim(IntEnum):
     DAMAGED = 2  # a file that does not parse, which is read to be reported
     DERIVED = 3  # a split that this project wrote, perhaps beside its source
     LIKELY = 4
-    SURE = 5
+    YIELDING = 5  # sure, but such a file is often converted from other labels, which come first if they are there too
+    SURE = 6
 
 
 class File:
@@ -36,6 +41,15 @@ class File:
     def json(self) -> Any:
         return load_json(self.path) if self.suffix == ".json" else None
 
+    @cached_property
+    def xml(self) -> Element | None:
+        return load_xml(self.path) if self.suffix == ".xml" else None
+
+    @cached_property
+    def head(self) -> list[Row]:
+        """The first rows of a table."""
+        return list(islice(load_rows(self.path), HEAD)) if self.suffix in TABLES else []
+
 
 @dataclass
 class Found:
@@ -44,6 +58,7 @@ class Found:
     root: Path
     files: list[Path]
     damaged: list[Path] = field(default_factory=list)  # those with one of its suffixes that do not parse
+    is_folder: bool = True  # False if DATA is the one file
 
     @cached_property
     def tree(self) -> Tree:
@@ -87,6 +102,44 @@ def sure_if(condition: object) -> Claim:
     return Claim.SURE if condition else Claim.NONE
 
 
+def yielding_if(condition: object) -> Claim:
+    return Claim.YIELDING if condition else Claim.NONE
+
+
+def subsets_within_files(
+    found: Found,
+    roles_in: Callable[[Path], Iterable[Role | None]],
+    read: Callable[[Path, Role | None, Path | None, Problems], Records],
+) -> list[Subset]:
+    """For files that may say which set each image is in. A damaged file counts if it may be one of the sets."""
+    subsets = []
+    for file in found.files:
+        roles = list(dict.fromkeys(roles_in(file))) or [None]
+        for role in roles:
+            detail = (role or "the rest") if len(roles) > 1 else ""
+            by_name = None if detail else role_of(file.relative_to(found.root))
+            subsets.append(Subset(file, partial(read, file, role), by_name or role, detail=detail))
+    damaged = {file: role_of(file.relative_to(found.root)) for file in found.damaged}
+    taken = {None, *(subset.role for subset in subsets)} if subsets else set()
+    return subsets + [
+        Subset(file, partial(read, file, None), role) for file, role in damaged.items() if role not in taken
+    ]
+
+
+def subsets_by_folder(
+    found: Found,
+    tree: Tree,
+    files: Sequence[Path],
+    read: Callable[[Tree, Sequence[Path], Sequence[Path] | None, Path | None, Problems], Records],
+) -> list[Subset]:
+    """For files that each label one image. `read` is given what `read_file_per_image` needs."""
+    siblings = files if found.is_folder else None
+    return [
+        Subset(Path(os.path.commonpath(some)), partial(read, tree, some, siblings), role)
+        for role, some in tree.by_role(files).items()
+    ]
+
+
 def read_file_per_image(
     read: Callable[[Path, str, Tree, ClassNames, Problems], ImageRecord],
     tree: Tree,
@@ -103,7 +156,7 @@ def read_file_per_image(
             entries.append(read(file, tree.name_of(file), image_tree, classes, problems))
         except FsodError as error:
             problems.failure("broken file", error)
-    if siblings and len(files) > 1:
+    if siblings:
         stems = {file.stem for file in siblings}
         others = image_tree.images_beside(entry.path for entry in entries)
         note_unlabelled([image for image in others if image.stem not in stems], problems)

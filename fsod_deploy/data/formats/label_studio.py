@@ -13,8 +13,9 @@ from ..files.documents import first_fault
 from ..files.image_paths import find_images, usual_folders
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
-from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
+from ..records import MAX_DECLARED, NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
 from .interface import Claim, File, Format, sure_if
+from .shapes import around_ellipse
 
 _CONVENTION = "x, y, width and height in percent"
 
@@ -23,8 +24,8 @@ class _Region(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     names: list[str]
-    original_width: int = Field(ge=1)
-    original_height: int = Field(ge=1)
+    original_width: int = Field(ge=1, le=MAX_DECLARED)
+    original_height: int = Field(ge=1, le=MAX_DECLARED)
     image_rotation: float | None = None
     x: float = math.nan
     y: float = math.nan
@@ -150,11 +151,9 @@ def _box(region: _Region, size: Size) -> Box:
     if region.points is not None:
         return bounding_box((x * wide, y * high) for x, y in region.points)
     x, y = region.x * wide, region.y * high
+    if region.across is not None and region.down is not None:
+        return around_ellipse(x, y, region.across * wide, region.down * high, math.radians(region.rotation))
     cosine, sine = math.cos(math.radians(region.rotation)), math.sin(math.radians(region.rotation))
-    if region.across is not None and region.down is not None:  # an ellipse, about its centre
-        first, second = region.across * wide, region.down * high
-        across, down = math.hypot(first * cosine, second * sine), math.hypot(first * sine, second * cosine)
-        return x - across, y - down, x + across, y + down
     if region.width is None or region.height is None:
         return NO_BOX
     corners = [(right, below) for right in (0, region.width * wide) for below in (0, region.height * high)]

@@ -5,7 +5,6 @@ import hashlib
 import math
 import os
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from ..files.documents import first_fault, load_json
 from ..files.tree import Tree
 from ..images import SUFFIXES, Size
 from ..problems import Problems
-from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
-from .interface import Claim, File, Format, Found, Subset, read_file_per_image, sure_if
+from ..records import MAX_DECLARED, NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
+from .interface import Claim, File, Format, Found, Subset, read_file_per_image, subsets_by_folder, sure_if
 
 _CONVENTION = "points in pixels"
 _WITHOUT_AREA = ("point", "points", "line", "linestrip")
@@ -37,8 +36,8 @@ class _File(BaseModel):
     shapes: list[Any]
     path: str | None = Field(None, alias="imagePath")
     data: str | None = Field(None, alias="imageData")
-    height: int | None = Field(None, alias="imageHeight", ge=0)
-    width: int | None = Field(None, alias="imageWidth", ge=0)
+    height: int | None = Field(None, alias="imageHeight", ge=0, le=MAX_DECLARED)
+    width: int | None = Field(None, alias="imageWidth", ge=0, le=MAX_DECLARED)
 
 
 def _recognise(file: File) -> Claim:
@@ -47,12 +46,13 @@ def _recognise(file: File) -> Claim:
 
 def _subsets(found: Found) -> list[Subset]:
     tree = found.tree.with_neighbours()
-    groups = tree.by_role(sorted(found.files + found.damaged))
-    return [Subset(Path(os.path.commonpath(some)), partial(_read, tree, some), role) for role, some in groups.items()]
+    return subsets_by_folder(found, tree, sorted(found.files + found.damaged), _read)
 
 
-def _read(tree: Tree, files: Sequence[Path], images: Path | None, problems: Problems) -> Records:
-    classes, entries = read_file_per_image(_entry, tree, files, tree.with_suffix(".json"), images, problems)
+def _read(
+    tree: Tree, files: Sequence[Path], siblings: Sequence[Path] | None, images: Path | None, problems: Problems
+) -> Records:
+    classes, entries = read_file_per_image(_entry, tree, files, siblings, images, problems)
     return classes.records("labelme", entries, _CONVENTION, problems.source)
 
 

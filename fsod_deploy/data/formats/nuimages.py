@@ -14,7 +14,7 @@ from ..files.image_paths import find_images
 from ..files.roles import role_of
 from ..images import Size
 from ..problems import Problems, listed
-from ..records import Annotation, Category, ImageRecord, Records
+from ..records import MAX_DECLARED, Annotation, Category, ImageRecord, Records
 from .interface import Format, Subset
 
 # In order of the paper's ids, from 0, each with the categories that it stands for.
@@ -49,8 +49,8 @@ class _Category(BaseModel):
 class _Frame(BaseModel):
     token: str
     filename: str
-    width: int = Field(ge=1)
-    height: int = Field(ge=1)
+    width: int = Field(ge=1, le=MAX_DECLARED)
+    height: int = Field(ge=1, le=MAX_DECLARED)
     is_key_frame: bool
 
 

@@ -1,6 +1,21 @@
 """Every format. To add one, write a module with a `Format`, and list it here."""
 
-from . import coco, detectron2, label_studio, labelme, nuimages, tfa, voc, yolo
+from . import (
+    coco,
+    createml,
+    csv_boxes,
+    cvat,
+    detectron2,
+    hugging_face,
+    kitti,
+    label_studio,
+    labelme,
+    nuimages,
+    tfa,
+    via,
+    voc,
+    yolo,
+)
 
 # A file belongs to the first that recognises it. TFA's files are COCO files with telling names.
 FORMATS = [
@@ -10,6 +25,12 @@ FORMATS = [
     voc.FORMAT,
     yolo.FORMAT,
     labelme.FORMAT,
+    cvat.FORMAT,
+    createml.FORMAT,
+    csv_boxes.FORMAT,
+    via.FORMAT,
+    hugging_face.FORMAT,
+    kitti.FORMAT,
     nuimages.FORMAT,
     detectron2.FORMAT,
 ]

@@ -1,7 +1,11 @@
-"""The reader of Pascal VOC: one XML file per image. Coordinates are taken as written, with no shift of one pixel."""
+"""The reader of Pascal VOC, and of roLabelImg's and LabelMe's XML, which differ from it only in their shapes.
+
+There is one file per image. Coordinates are taken as written, with no shift of one pixel.
+"""
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -10,16 +14,16 @@ from xml.etree.ElementTree import Element
 from ..files.documents import load_lines, load_xml
 from ..files.roles import names_a_role, role_of
 from ..files.tree import Tree
-from ..images import Size
 from ..problems import Problems, listed
 from ..records import NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box, rotated_about_centre
-from .interface import Claim, File, Format, Found, Subset, read_file_per_image, sure_if
+from .interface import Claim, File, Format, Found, Subset, read_file_per_image, subsets_by_folder, sure_if
+from .shapes import as_number, declared_size, from_centre
 
 _CONVENTION = "xmin, ymin, xmax and ymax in pixels"
 
 
 def _recognise(file: File) -> Claim:
-    return sure_if(file.suffix == ".xml" and load_xml(file.path).tag == "annotation")
+    return sure_if(file.xml is not None and file.xml.tag == "annotation")
 
 
 def _subsets(found: Found) -> list[Subset]:
@@ -35,10 +39,7 @@ def _subsets(found: Found) -> list[Subset]:
         if any(load_lines(file))
     ]:
         return by_list
-    groups = tree.by_role(files)
-    return [
-        Subset(Path(os.path.commonpath(some)), partial(_read, tree, some, files), role) for role, some in groups.items()
-    ]
+    return subsets_by_folder(found, tree, files, _read)
 
 
 def _read_listed(
@@ -70,32 +71,44 @@ def _entry(file: Path, name: str, image_tree: Tree, classes: ClassNames, problem
     root = load_xml(file)
     declared = (root.findtext("filename") or "").strip()
     image = image_tree.image_for(file, declared) or file.with_name(Path(declared).name or f"{file.stem}.jpg")
-    height, width = (_number(root.findtext(f"size/{side}")) for side in ("height", "width"))
-    size = Size(round(height), round(width)) if 1 <= height < math.inf and 1 <= width < math.inf else None
+    size = declared_size(root.findtext("size/height"), root.findtext("size/width"))
+    size = size or declared_size(root.findtext("imagesize/nrows"), root.findtext("imagesize/ncols"))
     entry = ImageRecord(name[: -len(file.suffix)], image, size)
-    for number, element in enumerate(root.findall("object"), 1):
+    for number, element in enumerate(root.iter("object"), 1):
         where = f"object {number} of {name}"
+        if element.findtext("deleted", "").strip() == "1":  # LabelMe keeps what was erased
+            continue
         if label := (element.findtext("name") or "").strip():
-            degrees = _number(element.findtext("attributes/attribute[name='rotation']/value"))
-            entry.labels.append(
-                rotated_about_centre(Annotation(where, _box(element), classes.index(label)), degrees, problems)
-            )
+            box, degrees = _shape(element)
+            entry.labels.append(rotated_about_centre(Annotation(where, box, classes.index(label)), degrees, problems))
         else:
             problems.error("no class", f"{where} has no name. Give it one, or delete it.")
+    for stray in root:
+        if stray.tag != "object" and stray.find(".//bndbox") is not None and stray.find(".//object") is None:
+            problems.warn("no object", f"{name} has a box in <{stray.tag}>, which is left out. Put it in an <object>.")
     return entry
 
 
-def _box(element: Element) -> Box:
-    if element.find("bndbox") is None:
-        return NO_BOX
-    return bounding_box([_number(element.findtext(f"bndbox/{axis}{end}")) for axis in "xy"] for end in ("min", "max"))
+def _shape(element: Element) -> tuple[Box, float]:
+    """The box, and the degrees by which it is turned about its centre."""
+
+    def numbers(parent: str, *tags: str) -> list[float]:
+        return [as_number(element.findtext(f"{parent}/{tag}")) for tag in tags]
+
+    for parent in ("bndbox", "segm/box"):
+        if element.find(f"{parent}/xmin") is not None:
+            degrees = as_number(element.findtext("attributes/attribute[name='rotation']/value"))
+            return bounding_box([numbers(parent, "xmin", "ymin"), numbers(parent, "xmax", "ymax")]), degrees
+    if element.find("robndbox/cx") is not None:
+        *sides, radians = numbers("robndbox", "cx", "cy", "w", "h", "angle")
+        return from_centre(*sides) if math.isfinite(radians) else NO_BOX, math.degrees(radians)
+    points = [[as_number(point.findtext(axis)) for axis in "xy"] for point in element.iterfind("polygon/pt")]
+    for parent in ("polygon", "bndbox", "robndbox"):  # corners as x1, y1, x2 and so on
+        ends = [part.tag[1:] for part in element.iterfind(f"{parent}/*") if re.fullmatch(r"x\d+", part.tag)]
+        points += [numbers(parent, f"x{end}", f"y{end}") for end in ends]
+    return bounding_box(points), 0
 
 
-def _number(text: str | None) -> float:
-    try:
-        return float((text or "").replace(",", "."))
-    except ValueError:
-        return math.nan
-
-
-FORMAT = Format("voc", "Pascal VOC", (".xml",), "<annotation>, so it is not Pascal VOC", _recognise, subsets=_subsets)
+FORMAT = Format(
+    "voc", "Pascal VOC, LabelMe's XML", (".xml",), "<annotation> of Pascal VOC", _recognise, subsets=_subsets
+)

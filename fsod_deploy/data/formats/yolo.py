@@ -1,27 +1,24 @@
 """The reader of YOLO: one text file per image, with a row per box or polygon, in fractions of the image."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 
-from ...errors import FsodError, ImageError
-from ..files.documents import load_lines, load_yaml
+from ...errors import FsodError
+from ..files.documents import load_yaml
 from ..files.image_paths import folded
 from ..files.tree import Tree, read_tree
-from ..images import SUFFIXES, Size, upright_size
+from ..images import SUFFIXES
 from ..problems import Problems, listed
-from ..records import Annotation, Box, ImageRecord, Records, bounding_box
+from ..records import Annotation, ImageRecord, Records
 from .interface import Claim, File, Format, Found, Subset, sure_if
+from .shapes import size_for_fractions
 from .yolo_layout import Layout, is_label_file, is_layout, names_file, read_layout
+from .yolo_rows import CONVENTION, Row, choose_reading, has_rows, read_rows
 
-_CONVENTION = "class, centre x, centre y, width and height, as fractions of the image"
 _YAML = (".yaml", ".yml")
-# Polygons reach a little past the edge. Pixels reach much further.
-_LARGEST_FRACTION = 2
-_UNKNOWN_SIZE = Size(1000, 1000)  # lets the boxes of a missing image be counted
 
 
 def _recognise(file: File) -> Claim:
@@ -37,8 +34,11 @@ def _recognise(file: File) -> Claim:
 
 def _claim_folder(found: Found) -> Claim:
     """Other tools leave lists of class names too, so it takes label files."""
-    if any(is_label_file(file, found.tree) for file in found.tree.with_suffix(".txt")):
-        return Claim.SURE if found.files else Claim.LIKELY
+    texts = found.tree.with_suffix(".txt")
+    if found.files and any(has_rows(file) and is_label_file(file, found.tree) for file in texts):
+        return Claim.SURE
+    if any(is_label_file(file, found.tree) for file in texts):
+        return Claim.LIKELY
     return Claim.HINT if found.files else Claim.NONE
 
 
@@ -104,7 +104,7 @@ def _with_label_files(images: Sequence[Path]) -> dict[Path, Path | None]:
         homes = [folder]
         if places := [place for place, name in enumerate(folder.parts) if name.lower() == "images"]:
             above, below = Path(*folder.parts[: places[-1]]), folder.parts[places[-1] + 1 :]
-            homes += [home.joinpath(*below) for home in above.iterdir() if home.name.lower() == "labels"]
+            homes += [home.joinpath(*below) for home in above.glob("*") if home.name.lower() == "labels"]
         files = [file for home in homes for file in home.glob("[!.]*") if file.suffix.lower() == ".txt"]
         listings[folder] = {folded(file.stem): file for file in files}
     return {image: listings[image.parent].get(folded(image.stem)) for image in images}
@@ -158,56 +158,25 @@ def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Proble
             f"{len(bare):,} images have no label file, and count as background, as in YOLO: {listed(bare, 3)}. "
             "Remove those that are just not labelled yet.",
         )
-    classes = {category.id: index for index, category in enumerate(layout.categories)}
-    root = os.path.commonpath([image.parent for image in pairs] or [Path()])
-    entries = []
+    rows: dict[Path, list[Row]] = {image: [] for image in sorted(pairs)}
     for image, file in sorted(pairs.items()):
-        size = _UNKNOWN_SIZE
-        with suppress(ImageError):  # the check of all images reports it
-            size = upright_size(image)
-        entry = ImageRecord(Path(os.path.relpath(image, root)).as_posix(), image, None)
-        entries.append(entry)
         try:
-            lines = load_lines(file) if file else []
+            rows[image] = read_rows(file, layout, problems) if file else []
         except FsodError as error:
             problems.failure("broken file", error)
-            continue
-        for number, line in enumerate(lines, 1):
-            if line.strip(",;") and not line.startswith("#"):
-                try:
-                    entry.labels.append(_label(line, f"line {number} of {file}", size, classes, layout))
-                except FsodError as error:
-                    problems.failure("row", error)
-    return Records("yolo", layout.categories, entries, _CONVENTION)
-
-
-def _label(line: str, where: str, size: Size, classes: Mapping[int, int], layout: Layout) -> Annotation:
-    words = [word.strip(',"') for word in re.split(r"[\s;]+", line.partition("#")[0]) if word.strip(',"')]
-    words = words[0].split(",") if len(words) == 1 else [word.replace(",", ".") for word in words]
-    try:
-        number, *values = (float(word.strip('"')) for word in words)
-    except ValueError:
-        raise FsodError(f"{where} is {line[:60]!r}, which is not all numbers. Write {_CONVENTION}.") from None
-    if not number.is_integer() or int(number) not in classes:
-        raise FsodError(
-            f"{where} has the class {words[0]}, and {layout.source} names {listed(list(classes))}. "
-            "Add its name there, or correct the row."
-        )
-    if len(values) == 5 or (layout.has_keypoints and len(values) > 4):  # a confidence or key points follow the box
-        values = values[:4]
-    if len(values) < 4 or len(values) % 2:
-        raise FsodError(f"{where} has {len(words)} numbers. Write {_CONVENTION}, or a class and a polygon's points.")
-    if max(values) > _LARGEST_FRACTION:
-        raise FsodError(f"{where} has the value {max(values):g}, which looks like pixels. Write {_CONVENTION}.")
-    return Annotation(where, _box(values, size), classes[int(number)])
-
-
-def _box(values: Sequence[float], size: Size) -> Box:
-    points = [(x * size.width, y * size.height) for x, y in zip(values[::2], values[1::2], strict=True)]
-    if len(points) > 2:
-        return bounding_box(points)
-    (x, y), (width, height) = points
-    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    reading = choose_reading([row for some in rows.values() for row in some], layout, problems)
+    root = os.path.commonpath([image.absolute().parent for image in pairs] or [Path()])
+    entries = []
+    for image, some in rows.items():
+        entry = ImageRecord(Path(os.path.relpath(image, root)).as_posix(), image, None)
+        size = size_for_fractions(image)
+        for row in some:
+            try:
+                entry.labels.append(Annotation(row.where, reading.box(row, size), row.class_index))
+            except FsodError as error:
+                problems.failure("row", error)
+        entries.append(entry)
+    return Records("yolo", layout.categories, entries, CONVENTION)
 
 
 FORMAT = Format("yolo", "YOLO", _YAML, "`names`", _recognise, subsets=_subsets, claim_folder=_claim_folder)

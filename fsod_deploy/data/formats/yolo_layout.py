@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,17 @@ class Layout:
     source: Path
     categories: tuple[Category, ...]
     base: str = ""  # the YAML's `path`
-    sets: Mapping[Role, list[str]] = field(default_factory=dict)  # folders of images, or text files that list them
-    has_keypoints: bool = False
+    sets: Mapping[Role, list[str]] = field(default_factory=dict)  # images, their folders, or files that list them
+    has_keypoints: bool | None = None  # None if it does not say
+
+    @cached_property
+    def classes(self) -> dict[int, int]:
+        """By the number that a row has."""
+        return {category.id: index for index, category in enumerate(self.categories)}
 
     @property
     def lists_folders(self) -> bool:
-        return not any(name.lower().endswith(".txt") for names in self.sets.values() for name in names)
+        return not any(name.lower().endswith((".txt", *SUFFIXES)) for names in self.sets.values() for name in names)
 
     def images(self, inside: Path) -> dict[Role, list[Path]]:
         """Each set's images, as far as they belong to the folder `inside`. Empty if the sets are all elsewhere."""
@@ -35,7 +41,7 @@ class Layout:
         found: dict[Role, list[Path]] = {}
         missing = []
         for role, names in self.sets.items():
-            places = [(name, self._locate(name, self.source.parent)) for name in names]
+            places = [(name, self._locate(name, self.source.parent) or self._lost_image(name)) for name in names]
             missing += [(role, name) for name, place in places if place is None]
             images = [image for _, place in places if place for image in self._images_in(place)]
             images = [image for image in dict.fromkeys(images) if whole or image.is_relative_to(inside)]
@@ -55,12 +61,18 @@ class Layout:
         places = [*(home.joinpath(*end) for end in ends if ".." not in end), home / written]
         return next((Path(os.path.normpath(place)) for place in places if os.path.exists(place)), None)  # noqa: PTH110
 
+    def _lost_image(self, name: str) -> Path | None:
+        """It stays in its set, so that it is reported as missing."""
+        return self.source.parent / name if Path(name).suffix.lower() in SUFFIXES else None
+
     def _images_in(self, place: Path) -> Iterator[Path]:
-        if place.is_dir():
+        if os.path.isdir(place):  # noqa: PTH112 (a name may be too long)
             yield from read_tree(place).with_suffix(*SUFFIXES)
-            return
-        for line in filter(None, load_lines(place)):
-            yield self._locate(line, place.parent) or self._locate(line, self.source.parent) or place.parent / line
+        elif place.suffix.lower() in SUFFIXES:
+            yield place
+        else:
+            for line in filter(None, load_lines(place)):
+                yield self._locate(line, place.parent) or self._locate(line, self.source.parent) or place.parent / line
 
 
 def is_label_file(file: Path, tree: Tree | None = None) -> bool:
@@ -98,7 +110,8 @@ def read_layout(file: Path) -> Layout:
             sets[role] = names
     base = document.get("path")
     base = base if isinstance(base, str) and base not in YAML_NULLS else ""
-    return Layout(file, _categories(document["names"], file), base, sets, "kpt_shape" in document)
+    has_keypoints = True if "kpt_shape" in document else False if document.get("task") in ("segment", "obb") else None
+    return Layout(file, _categories(document["names"], file), base, sets, has_keypoints)
 
 
 def _categories(names: Any, file: Path) -> tuple[Category, ...]:
