@@ -29,7 +29,9 @@ _OVERSIZED = binary_body(bytes(91_000_000))
 def good_request(served: Served, rng: random.Random) -> str:
     """The toy scores how red the left half is, so each request has an answer of its own."""
     task, red = rng.choice(_TASKS), rng.randrange(210, 256)
-    image = TOY["encode"](TOY["halves"]((red, 0, 0))) + bytes(rng.choice([0, 0, 0, 100_000, 2_000_000]))
+    image = TOY["encode"](TOY["halves"]((red, 0, 0), height=32, width=48)) + bytes(
+        rng.choice([0, 0, 0, 100_000, 2_000_000])
+    )
     if over_grpc := rng.random() < 0.5:
         status, content = served.call(grpc_message(task, image))
     else:
@@ -53,6 +55,9 @@ def bad_request(served: Served, rng: random.Random) -> str:
             lambda: served.post("steady", b"[" * 200_000),
             lambda: served.post("steady", rng.randbytes(999)),
             lambda: served.post("steady", json_body(cut)),
+            lambda: served.post(
+                "steady", json_body(cut).replace(b'BYTES", "shape": [1', b'FP32", "shape": [999999999')
+            ),
             lambda: served.post("steady", *_OVERSIZED),
             lambda: served.call(grpc_message("steady", cut)),
         ]

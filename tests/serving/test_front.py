@@ -7,10 +7,12 @@ import queue
 import socket
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import count
 
 import numpy as np
 import pytest
 import urllib3
+from grpc import RpcError, insecure_channel
 from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient import grpc
@@ -90,10 +92,20 @@ def test_a_large_request_shuts_out_other_large_ones_but_not_small_ones():
     ("body", "options", "status", "words"),
     [
         (b"[" * 200_000, {}, 400, "nested"),
-        (b'{"a":' * 100_000, {"path": "/v2/repository/index", "Inference_Header_Content_Length": "0"}, 400, "nested"),
+        (b'{"a":' * 10_000, {"path": "/v2/repository/index", "Inference_Header_Content_Length": "0"}, 400, "nested"),
         (b"[" * 200_000, {"path": "/v2/models/toy/generate", "Inference_Header_Content_Length": "1"}, 400, "nested"),
         (gzip.compress(b"[" * 200_000), {"Content_Encoding": "gzip"}, 400, "nested"),
         (b"[" + b"0," * 200_000, {}, 400, "base64"),
+        (
+            GOOD.replace(b'BYTES", "shape": [1, 1]', b'FP32", "sh\\u0061pe": [99999, 99999], "shape": [1]'),
+            {},
+            400,
+            "has 1",
+        ),
+        (GOOD.replace(b"[1, 1]", b"[-1, -1]"), {}, 400, "positive"),
+        (GOOD[:-1] + b', "outputs": [{"name": "labels", "parameters": {"classification": 3}}]}', {}, 400, "sorted"),
+        (GOOD[:-9], {}, 400, "not JSON"),
+        (GOOD.replace(b'"image"', b"3"), {}, 400, "name"),
         (GOOD, {"Inference_Header_Content_Length": "-1"}, 400, "number"),
         (GOOD, {"Content_Encoding": "gzip"}, 400, "decompressed"),
         (GOOD, {"Content_Encoding": "br"}, 415, "gzip"),
@@ -103,7 +115,7 @@ def test_a_large_request_shuts_out_other_large_ones_but_not_small_ones():
         (b"{}", {"path": "/"}, 404, "/v2/models/"),
         (b"{}", {"path": "/v2/health/ready"}, 405, "Method"),
     ],
-    ids=range(13),
+    ids=count(),
 )
 def test_a_refusal_says_why_and_leaves_triton_running(narrow, body, options, status, words):
     before = narrow.pid
@@ -156,6 +168,27 @@ def test_a_grpc_connection_goes_on_after_a_refused_message(narrow, compression):
                 client.infer("toy", tensor(IMAGE + bytes(9_000_000)), compression_algorithm=compression)
             answer = client.infer("toy", tensor(IMAGE + bytes(1_900_000)), compression_algorithm=compression)
             assert answer.as_numpy("count").item() == 2
+
+
+def test_grpc_requests_that_would_harm_triton_are_refused(narrow):
+    def call(request):
+        with insecure_channel(narrow.grpc_url[7:], [("grpc.enable_http_proxy", 0)]) as channel:
+            return channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")(request, timeout=30)
+
+    request = grpc.service_pb2.ModelInferRequest(model_name="toy")
+    request.inputs.add(name="image", datatype="BYTES", shape=[1, 1]).contents.bytes_contents.append(
+        IMAGE + bytes(10**6)
+    )
+    good = request.SerializeToString()
+    request.outputs.add(name="labels").parameters["classification"].int64_param = 3
+    for bad, words in (
+        (request.SerializeToString(), "sorted"),
+        (b"*\0" * 500_000, "not images"),
+        (b"\x80", "no valid"),
+    ):
+        with pytest.raises(RpcError, match=words):
+            call(bad)
+    assert b"red" in call(good)
 
 
 def test_a_grpc_stream_gives_each_request_s_bytes_back(narrow):

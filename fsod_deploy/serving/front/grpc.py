@@ -1,7 +1,7 @@
 """The relay on `--grpc-port`. It hands HTTP/2 frames through, and resets the calls that the room has no place for.
 
 gRPC's libraries hold a whole message before they look at its size. Here the size is read from the five bytes that
-begin each message, and the message is never held.
+begin each message.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import hpack
 from hyperframe.exceptions import HyperframeError
 from hyperframe.frame import ContinuationFrame, DataFrame, Frame, HeadersFrame, RstStreamFrame
 
+from .protobuf_guard import check_request
 from .room import STALL_SECONDS, Inflater, Place, Refusal, Room
 from .upstream import Upstream, write
 
@@ -56,6 +57,7 @@ class _Call:
     requests: _Messages = field(default_factory=_Messages)
     answers: _Messages = field(default_factory=_Messages)
     places: deque[Place] = field(default_factory=deque)  # of the requests that have no answer yet
+    message: bytearray = field(default_factory=bytearray)  # the request that is arriving
     inflater: Inflater | None = None
     has_headers: bool = False  # from Triton
 
@@ -114,16 +116,22 @@ class _Connection:
             await write(self._client, raw)
 
     async def _admit(self, call: _Call, data: bytes) -> None:
+        # A refusal would end a whole stream of requests, so their number is left to the first step.
+        inference, queued = call.method in (b"ModelInfer", b"ModelStreamInfer"), call.method == b"ModelInfer"
         for part in call.requests.split(data):
             if isinstance(part, tuple):
                 compressed, size = part
-                # A refusal would end a whole stream of requests, so their number is left to the first step.
-                inference, queued = call.method in (b"ModelInfer", b"ModelStreamInfer"), call.method == b"ModelInfer"
                 call.places.append(Place(self._room, size, inference=inference, queued=queued))
                 call.inflater = Inflater(call.places[-1]) if compressed else None
-            elif call.inflater:
-                for _ in call.inflater.pieces(part):
+                continue
+            for plain in call.inflater.pieces(part) if call.inflater else [part]:
+                call.message += plain
+                if call.inflater:
                     await asyncio.sleep(0)
+            if not call.requests.midway:
+                message, call.message = call.message, bytearray()
+                if inference:
+                    check_request(memoryview(message))
 
     async def _refuse(self, stream: int, call: _Call, refusal: Refusal) -> None:
         self._end(stream)
@@ -138,6 +146,7 @@ class _Connection:
 
     def _end(self, stream: int) -> None:
         if call := self._calls.pop(stream, None):
+            call.message = bytearray()
             for place in call.places:
                 place.leave()
 

@@ -16,6 +16,7 @@ _Message = MutableMapping[str, Any]
 _Receive = Callable[[], Awaitable[_Message]]
 
 _INFERENCE = re.compile(r"/v2/models/[^/]+(?:/versions/\d+)?/(infer|generate|generate_stream)")
+_NOT_UNDERSTOOD = re.compile(rb"Unable to parse|failed to parse|attempt to access")  # which Triton calls its own fault
 _JSON_LENGTH = b"inference-header-content-length"
 
 
@@ -27,7 +28,8 @@ class HttpFront:
         try:
             answer = await self._answer(scope, receive)
         except Refusal as refusal:
-            answer = _error(refusal.status, str(refusal))
+            healing = (scope["path"], refusal.status) == ("/v2/health/live", 503)  # `serve` exits if that fails
+            answer = Answer(200) if healing else _error(refusal.status, str(refusal))
         headers = [*answer.headers, (b"content-length", b"%d" % len(answer.body))]
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})
         await send({"type": "http.response.body", "body": answer.body})
@@ -38,19 +40,16 @@ class HttpFront:
             raise Refusal(404, "There is no such route. A task answers at /v2/models/TASK/infer.")
         if scope["method"] not in ("GET", "POST"):
             raise Refusal(405, "Use GET or POST.")
-        if path == "/v2/health/live" and self._upstream.address is None:  # `serve` is at work on it
-            return Answer(200)
         if path == "/v2/health/ready" and not self._upstream.is_whole():
             raise Refusal(503, NOT_READY)
         inference = _INFERENCE.fullmatch(path)
-        json_length = _number(headers, _JSON_LENGTH) if inference and inference[1] == "infer" else None
+        tensors = bool(inference and inference[1] == "infer")
         if b"transfer-encoding" not in headers:
             headers.setdefault(b"content-length", b"0")
         size = _number(headers, b"content-length") or 0
         place = Place(self._room, size, inference=bool(inference), queued=bool(inference))
         try:
-            body = _checked(_pieces(receive), place, headers.get(b"content-encoding", b"identity"), json_length)
-            return await self._forward(scope, headers, body)
+            return await self._forward(scope, headers, _checked(_pieces(receive), place, headers, tensors))
         finally:
             place.leave()
 
@@ -64,6 +63,8 @@ class HttpFront:
             raise Refusal(503, NOT_READY) from None
         if answer.status >= 500 and not self._upstream.is_whole():
             raise Refusal(503, NOT_READY)
+        if answer.status == 500 and _NOT_UNDERSTOOD.search(answer.body):
+            answer.status = 400
         if answer.status >= 400 and not answer.body:
             return _error(answer.status, f"{HTTPStatus(answer.status).phrase}.")
         return answer
@@ -84,23 +85,26 @@ async def _pieces(receive: _Receive) -> AsyncIterator[bytes]:
 
 
 async def _checked(
-    pieces: AsyncIterator[bytes], place: Place, encoding: bytes, json_length: int | None
+    pieces: AsyncIterator[bytes], place: Place, headers: dict[bytes, bytes], tensors: bool
 ) -> AsyncIterator[bytes]:
-    """No piece goes on before it is checked, so Triton never has the whole of a refused body.
-
-    Binary tensors follow the first `json_length` bytes.
-    """
-    if encoding not in (b"identity", b"gzip", b"deflate"):
+    """The last piece waits for all checks, so Triton never has the whole of a refused body."""
+    if (encoding := headers.get(b"content-encoding", b"identity")) not in (b"identity", b"gzip", b"deflate"):
         raise Refusal(415, "Content-Encoding must be gzip or deflate.")
-    inflater, guard, size = None if encoding == b"identity" else Inflater(place), JsonGuard(), 0
+    inflater, guard, size, last = None if encoding == b"identity" else Inflater(place), JsonGuard(), 0, b""
+    json_left = json_length = _number(headers, _JSON_LENGTH) if tensors else None  # binary tensors follow that many
     async for piece in pieces:
         place.grow_to(size := size + len(piece))
         for plain in inflater.pieces(piece) if inflater else [piece]:
-            guard.check(plain[:json_length])
-            json_length = json_length and max(0, json_length - len(plain))
+            guard.check(plain[:json_left])
+            json_left = json_left and max(0, json_left - len(plain))
             if inflater:
                 await asyncio.sleep(0)
-        yield piece
+        if piece:
+            yield last
+            last = piece
+    if tensors and json_length != 0:  # 0 is for a bare image
+        guard.check_tensors()
+    yield last
 
 
 def _number(headers: dict[bytes, bytes], name: bytes) -> int | None:

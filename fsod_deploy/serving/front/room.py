@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from ...runtime import FULL_QUEUE
 
 STALL_SECONDS = 30  # that a client may pause in the middle of a request
-SMALL_BYTES = 1_000_000  # the most of a request that is no inference
-# Kept for small requests, so that one large request does not shut them out.
-_RESERVE = 32 * SMALL_BYTES
+_OTHER_BYTES = 100_000  # the most of a request that is no inference
+# Room is kept for small requests, so that one large request does not shut them out.
+_SMALL_BYTES, _RESERVE = 1_000_000, 32_000_000
 
 
 class Refusal(Exception):
@@ -43,7 +43,7 @@ class Place:
         if (more := size - self._size) <= 0:
             return
         self._check_size(size)
-        if self._room.bytes + more > self._room.max_bytes + _RESERVE * (size <= SMALL_BYTES):
+        if self._room.bytes + more > self._room.max_bytes + _RESERVE * (size <= _SMALL_BYTES):
             raise Refusal(
                 503, f"{FULL_QUEUE}: other requests take the {self._room.max_bytes:,} bytes. Try again later."
             )
@@ -53,9 +53,10 @@ class Place:
     def leave(self) -> None:
         self._room.requests -= self._queued
         self._room.bytes -= self._size
+        self._room = Room(0, 0)  # so that it cannot take bytes that nobody would give back
 
     def _check_size(self, size: int) -> None:
-        if size > (most := self._room.max_bytes if self._inference else SMALL_BYTES):
+        if size > (most := self._room.max_bytes if self._inference else _OTHER_BYTES):
             advice = " Send fewer or smaller images, or raise `serve --max-body`." * self._inference
             raise Refusal(413, f"The request has more than {most:,} bytes.{advice}")
 
@@ -69,7 +70,7 @@ class Inflater:
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
         try:
-            while piece := self._zlib.decompress(data, SMALL_BYTES):
+            while piece := self._zlib.decompress(data, _SMALL_BYTES):
                 self._size += len(piece)
                 self._place.grow_to(self._size)
                 yield piece

@@ -14,7 +14,7 @@ from ...progress import log
 from ...runtime import ALL_TASKS, LAST, TaskRecord, has_config, read_task
 from ..client.http import HttpTransport
 from ..client.state import Failure, State, stamp_of
-from ..client.transport import OUTPUTS
+from ..client.transport import OUTPUTS, Unreachable
 from .staging import StagedVersion, StagingRepository
 from .wiring import all_tasks_config
 
@@ -136,7 +136,8 @@ class ModelManager:
                 self._staging.delete([name])
             if new:
                 self._discard([new], control)
-            self._failures[name] = Failure(stamp=stamp, reason=str(error).split("\n\nAt:")[0])
+            reason = "Triton stopped answering." if isinstance(error, Unreachable) else str(error).split("\n\nAt:")[0]
+            self._failures[name] = Failure(stamp=stamp, reason=reason)
             kept = f"Version {old.record.version} still serves." if old else "It is not served."
             log.warning("%s cannot be loaded: %s %s", name, self._failures[name].reason, kept)
             return
