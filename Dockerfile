@@ -17,7 +17,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 # fsod-deploy has an environment of its own, which stays off PATH: Triton's Python steps keep the image's numpy.
-# They only lack Pillow, and get the same release as `export`, so that both decode a picture to the same pixels.
+# They only lack the decoders, and get the same Pillow as `export`, so that both decode an image to the same pixels.
 # The bindings come without dependencies, which makes them load the image's libraries.
 RUN --mount=type=bind,target=/source,rw \
     python3 -m venv /opt/fsod-deploy \
@@ -25,6 +25,7 @@ RUN --mount=type=bind,target=/source,rw \
     && /opt/fsod-deploy/bin/pip install --no-cache-dir --no-deps "${TENSORRT_BINDINGS}" \
     && pillow="$(/opt/fsod-deploy/bin/python -c 'import PIL; print(PIL.__version__)')" \
     && python3 -m pip install --no-cache-dir --break-system-packages "pillow==${pillow}" \
+        "numpy<2" "pi-heif>=1.1" "tifffile>=2024.9.20" "imagecodecs>=2024.9.22" \
     && ln -s /opt/fsod-deploy/bin/fsod-deploy /usr/local/bin/fsod-deploy
 
 RUN /opt/fsod-deploy/bin/python <<'PYTHON'

@@ -26,6 +26,7 @@ _PORT = click.IntRange(0, 65535)
 @click.option(
     "--max-body", type=click.IntRange(1, 2000), default=90, metavar="MB", help="Of a request, and of all at once."
 )
+@click.option("--cors", multiple=True, metavar="ORIGIN", help="Let this site's pages call it. Repeatable; * for all.")
 @click.option("--bare", is_flag=True, help="Put Triton itself on the ports, without the front that keeps the limits.")
 @click.option(
     "--open-api",
@@ -49,7 +50,7 @@ def command(repository: Path, **options: Any) -> None:
     with suppress(KeyboardInterrupt), serve(repository, **options) as server:
         lines = [f"Serving {repository} on {server.device}{', and following its changes' * options['live']}."]
         lines += [f"  {url}/{task}" for task in server.tasks for url in (server.http_url, server.grpc_url)]
-        lines += [f"  {server.metrics_url}", "", "Try it on an image:", f"  {_curl(server.http_url, server.tasks[0])}"]
+        lines += [f"  {server.metrics_url}", "", *_example(server.http_url, server.tasks[0], options["bare"])]
         click.echo("\n".join(lines))
         try:
             server.wait()
@@ -57,7 +58,10 @@ def command(repository: Path, **options: Any) -> None:
             click.echo("Stopping.", err=True)
 
 
-def _curl(url: str, task: str) -> str:
-    """The image goes through a pipe, because a photograph is longer than an argument may be."""
+def _example(url: str, task: str, bare: bool) -> tuple[str, str]:
+    if not bare:
+        return f"Open {url} in a browser, or try it on an image:", f"  curl -sS -F image=@photo.jpg {url}/detect/{task}"
+    # The image goes through a pipe, because a photograph is longer than an argument may be.
     body = """'{"inputs":[{"name":"image","datatype":"BYTES","shape":[1,1],"data":["%s"]}]}'"""
-    return f"""printf {body} "$(base64 < photo.jpg | tr -d '\\n')" | curl -sS -d @- {url}/v2/models/{task}/infer"""
+    sent = f"""printf {body} "$(base64 < photo.jpg | tr -d '\\n')\""""
+    return "Try it on an image:", f"  {sent} | curl -sS -d @- {url}/v2/models/{task}/infer"

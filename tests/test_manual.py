@@ -28,7 +28,7 @@ def steps(page):
         if language == "python":
             yield block
         lines = block.replace("\\\n", " ").splitlines()
-        yield from (line for line in lines if line.startswith(("fsod-deploy ", "printf ")))
+        yield from (line for line in lines if line.startswith(("fsod-deploy ", "printf ", "curl ")))
 
 
 @pytest.mark.parametrize("line", list(steps(ROOT / "docs" / "research.md")))
@@ -71,8 +71,8 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_run, tm
                 step = step.replace(written, here)
             if step.startswith("import"):
                 exec(step, {})
-            elif step.startswith("printf"):
-                assert '"outputs"' in subprocess.check_output(["bash", "-c", step], text=True)
+            elif step.startswith(("printf", "curl")):
+                assert re.search('"outputs"|"detections"', subprocess.check_output(["bash", "-c", step], text=True))
             elif (words := shlex.split(step, comments=True)[1:])[0] == "serve":
                 server = stack.enter_context(free_server(words[1], live="--live" in words))
                 places |= {"http://localhost:8000": server.http_url, "grpc://localhost:8001": server.grpc_url}

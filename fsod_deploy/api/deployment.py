@@ -20,6 +20,7 @@ def serve(
     max_body: int = 90,
     bare: bool = False,
     open_apis: Names = (),
+    cors: Names = (),
 ) -> Server:
     """Start Triton on a model repository, and return when it is ready. Use the result in `with`, or `close` it.
 
@@ -34,12 +35,13 @@ def serve(
         max_body: The megabytes of one request, and of all those in the server together.
         bare: Whether Triton itself listens on the ports, without the front that keeps the limits.
         open_apis: Those of Triton's "shared-memory", "logging" and "trace" that any client may use.
+        cors: The origins, such as "https://shop.example" or "*", whose pages may call it from a browser.
     """
     given = {"max_queue": max_queue, "grace": grace, "max_body": max_body}
     limits = {name: as_int(value, name) for name, value in given.items()}
     folder, ports = as_path(repository, "repository"), (http_port, grpc_port, metrics_port)
-    opened = as_names(open_apis, "open_apis")
-    return Server(folder, host, *ports, device, live=live, bare=bare, open_apis=opened, **limits).start()
+    apis, origins = as_names(open_apis, "open_apis"), as_names(cors, "cors")
+    return Server(folder, host, *ports, device, live=live, bare=bare, open_apis=apis, cors=origins, **limits).start()
 
 
 def manifests(

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import ceil
@@ -11,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
 from ..errors import ImageError
 from .deep_images import Bands, DeepImage, deep_png, deep_tiff, stretched
@@ -182,8 +184,7 @@ def _header(file: IO[bytes]) -> Image.Image | DeepImage:
     if image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8:
         return deep_tiff(file) or image
     if image.format == "PNG" and start[24] == 16:  # the bit depth
-        # Not the PNG's own method, which would decode it to look for EXIF behind the pixels.
-        return deep_png(file, image, Image.Image.getexif(image).get(_ORIENTATION, 1))
+        return deep_png(file, image, _orientation(image))
     return image
 
 
@@ -196,8 +197,20 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
 
 
 def _orientation(image: Image.Image | DeepImage) -> int:
-    orientation = image.orientation if isinstance(image, DeepImage) else image.getexif().get(_ORIENTATION, 1)
+    if isinstance(image, DeepImage):
+        orientation = image.orientation
+    else:  # a PNG's own method decodes it, to look for EXIF behind the pixels
+        exif = Image.Image.getexif(image) if _ends_with_pixels(image) else image.getexif()
+        orientation = exif.get(_ORIENTATION, 1)
     return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _ends_with_pixels(image: Image.Image) -> bool:
+    """Whether it is an undecoded PNG in whose last megabyte no chunk can hold an orientation."""
+    if not isinstance(image, PngImageFile) or not image.tile or image.fp is None:
+        return False
+    image.fp.seek(max(image.tile[0][2], image.fp.seek(0, os.SEEK_END) - 1_000_000))
+    return not re.search(rb"eXIf|XML:com\.adobe\.xmp|Raw profile type exif", image.fp.read())
 
 
 def _pending_orientation(image: Image.Image | DeepImage) -> int:

@@ -122,3 +122,11 @@ def test_a_cut_file_is_refused_or_gives_the_whole_image(content, share):
     except ImageError:
         return
     np.testing.assert_array_equal(decoded, pixels(content))
+
+
+def test_exif_behind_a_pngs_pixels_counts():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    content = saved(Image.fromarray(LEVELS), "PNG", exif=exif)
+    start, end = content.index(b"eXIf") - 4, content.index(b"IDAT") - 4
+    assert upright_size(content[:start] + content[end:-12] + content[start:end] + content[-12:]) == (20, 12)

@@ -112,7 +112,6 @@ def test_a_large_request_shuts_out_other_large_ones_but_not_small_ones():
         (GOOD.ljust(2_000_001), {}, 413, "--max-body"),
         ([GOOD, b" " * 2_000_000], {}, 413, "--max-body"),
         (gzip.compress(GOOD.ljust(3_000_000)), {"Content_Encoding": "gzip"}, 413, "--max-body"),
-        (b"{}", {"path": "/"}, 404, "/v2/models/"),
         (b"{}", {"path": "/v2/health/ready"}, 405, "Method"),
     ],
     ids=count(),

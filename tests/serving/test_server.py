@@ -67,7 +67,7 @@ def test_serve_prints_a_working_example_and_stops_cleanly(serve, one_task, tmp_p
     (tmp_path / "photo.jpg").write_bytes(encode(halves(height=2000, width=3000), "JPEG") + bytes(200_000))
     if shutil.which("curl"):
         example = subprocess.run(printed.splitlines()[-1], shell=True, cwd=tmp_path, capture_output=True, check=True)
-        assert {each["name"]: each["data"] for each in json.loads(example.stdout)["outputs"]}["count"] == [2]
+        assert len(json.loads(example.stdout)["detections"]) == 2
 
     clients = [TritonDetector(re.search(rf"{scheme}://[\d.:]+", printed)[0]) for scheme in ("http", "grpc")]
     for client in clients:

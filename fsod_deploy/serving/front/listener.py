@@ -3,12 +3,13 @@
 import asyncio
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import closing, suppress
 
 import uvicorn
 
+from .app import application
 from .grpc import relay
-from .http import HttpFront
 from .room import Room
 from .triton_http import TritonHttp
 from .upstream import Upstream
@@ -18,10 +19,12 @@ _IDLE_SECONDS = 3600  # Triton keeps an idle connection for ever, and its client
 
 
 class Front:
-    def __init__(self, upstream: Upstream, room: Room, host: str, http_port: int, grpc_port: int) -> None:
+    def __init__(
+        self, upstream: Upstream, room: Room, host: str, http_port: int, grpc_port: int, origins: Sequence[str]
+    ) -> None:
         import uvloop
 
-        self._upstream, self._room = upstream, room
+        self._upstream, self._room, self._origins = upstream, room, origins
         self._http, self._grpc = (socket.create_server((host, port), backlog=2048) for port in (http_port, grpc_port))
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=lambda: uvloop.run(self._serve()), name="front", daemon=True)
@@ -33,9 +36,9 @@ class Front:
         self._thread.join()
 
     async def _serve(self) -> None:
-        with closing(TritonHttp()) as triton:
+        with closing(TritonHttp(self._upstream)) as triton:
             config = uvicorn.Config(
-                HttpFront(self._upstream, self._room, triton),
+                application(triton, self._room, self._origins),
                 interface="asgi3",
                 http="h11",  # httptools takes headers of any size, and drops the body after Java's `Upgrade: h2c`
                 ws="none",

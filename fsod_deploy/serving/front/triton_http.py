@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
 import httptools
 
-from .upstream import Address, write
+from .room import Refusal
+from .upstream import NOT_READY, Address, Upstream, write
 
+JSON_LENGTH = b"inference-header-content-length"
 # These are about one connection or one transfer, and do not cross to the next.
 _OWN_HEADERS = frozenset(b"connection content-length expect host keep-alive te transfer-encoding upgrade".split())
 
@@ -41,13 +43,22 @@ class _Received(Answer):
 
 
 class TritonHttp:
-    def __init__(self) -> None:
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
-    async def request(
+    async def request(self, line: bytes, headers: Mapping[bytes, bytes], body: AsyncIterator[bytes]) -> Answer:
+        """`line` is the method and the target. If `body` raises, Triton drops the request."""
+        if address := self.upstream.address:
+            with suppress(OSError):
+                answer = await self._exchange(address, line, headers, body)
+                if answer.status < 500 or self.upstream.is_whole():
+                    return answer
+        raise Refusal(503, NOT_READY)
+
+    async def _exchange(
         self, address: Address, line: bytes, headers: Mapping[bytes, bytes], body: AsyncIterator[bytes]
     ) -> Answer:
-        """`line` is the method and the target. If `body` raises, Triton drops the request. OSError if it is gone."""
         chunked = b"content-length" not in headers or b"transfer-encoding" in headers
         length = b"transfer-encoding: chunked" if chunked else b"content-length: " + headers[b"content-length"]
         fields = (b"%s: %s" % each for each in headers.items() if each[0] not in _OWN_HEADERS)

@@ -3,6 +3,8 @@
 import asyncio
 from typing import NamedTuple, Protocol
 
+from ...runtime import TaskRecord
+
 NOT_READY = "The server is not ready: Triton is starting. Try again shortly."
 
 
@@ -19,6 +21,8 @@ class Upstream(Protocol):
     def is_whole(self) -> bool:
         """Whether Triton and all its steps are alive just now."""
         ...
+
+    def tasks(self) -> dict[str, TaskRecord]: ...
 
 
 async def write(writer: asyncio.StreamWriter, *pieces: bytes) -> None:

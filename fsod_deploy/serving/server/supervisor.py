@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ...errors import FsodError
 from ...progress import log
+from ...runtime import TaskRecord
 from ..front.upstream import Address
 from .model_manager import ModelManager
 from .process import TritonProcess
@@ -40,6 +41,9 @@ class Supervisor:
 
     def is_whole(self) -> bool:
         return self.address is not None and self.triton.death(self._manager.models()) is None
+
+    def tasks(self) -> dict[str, TaskRecord]:
+        return {name: placed.record for name, placed in sorted(self._manager.serving.copy().items())}
 
     def wait(self) -> str:
         """Block until it gives up, and say why."""

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 import secrets
 from collections.abc import Collection
 from contextlib import ExitStack, closing
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, Self
 
-from ...errors import FsodError
+from ...errors import FsodError, UsageError
 from ...progress import log
 from ...runtime import (
     STEP_NAME,
@@ -73,7 +74,11 @@ class Server:
         max_body: int = 90,
         bare: bool = False,
         open_apis: Collection[str] = (),
+        cors: Collection[str] = (),
     ) -> None:
+        if cors and bare:
+            raise UsageError("--cors is kept by the front, which --bare leaves out. Omit one of them.")
+        self._origins = list(map(_origin, cors))
         if unknown := set(open_apis) - set(_SIDE_APIS):
             raise FsodError(f"There is no API {min(unknown)!r} to open. Choose from: {', '.join(_SIDE_APIS)}.")
         self._locked = [api for api in _SIDE_APIS if api not in open_apis] + ["model-repository"] * live
@@ -141,7 +146,8 @@ class Server:
             self._front = resources.enter_context(ExitStack())
             if not self._bare:
                 room = Room(self._max_queue, self._max_body * 10**6)
-                self._front.enter_context(closing(Front(self._supervisor, room, address, ports["http"], ports["grpc"])))
+                front = Front(self._supervisor, room, address, ports["http"], ports["grpc"], self._origins)
+                self._front.callback(front.close)
             self._supervisor.start()
             with self._supervisor.triton.connect(5) as transport:
                 self.device = device_of(transport.config(tasks[0].steps.trunk))
@@ -193,6 +199,13 @@ class Server:
             self._supervisor.drain(self._grace)
             self._front.close()
             self._supervisor.triton.stop(_EXIT_SECONDS + 2)
+
+
+def _origin(text: str) -> str:
+    """As a browser writes it."""
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin := text.lower().removesuffix("/")):
+        raise FsodError(f"--cors {text!r} is no origin. Write it as https://HOST, https://HOST:PORT or *.")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _reachable(host: str) -> str:

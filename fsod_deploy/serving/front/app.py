@@ -1,0 +1,93 @@
+"""The ASGI application on `--http-port`. Every error is `{"error": TEXT}`."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Sequence
+from importlib.resources import files
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from .detect import detect
+from .openapi import openapi
+from .passthrough import pass_on
+from .room import Refusal, Room
+from .triton_http import JSON_LENGTH, TritonHttp
+
+_ROUTES = "POST an image to /detect/TASK. GET /tasks lists the tasks, and /openapi.json the routes."
+
+
+def application(triton: TritonHttp, room: Room, origins: Sequence[str]) -> ASGIApp:
+    """Pages of the `origins` may call it from a browser."""
+    plain = _plain_routes(triton, room)
+
+    async def front(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] != "/v2" and not scope["path"].startswith("/v2/"):
+            return await plain(scope, receive, send)
+        try:
+            answer = await pass_on(triton, room, scope, receive)
+            response = Response(answer.body, answer.status)
+            response.raw_headers += answer.headers
+        except Refusal as refusal:
+            response = _error(None, refusal)
+        return await response(scope, receive, send)
+
+    if not origins:
+        return front
+    exposed = [JSON_LENGTH.decode()]
+    return CORSMiddleware(front, origins, allow_methods=("GET", "POST"), allow_headers=["*"], expose_headers=exposed)
+
+
+def _plain_routes(triton: TritonHttp, room: Room) -> Starlette:
+    html = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page_headers = {"content-security-policy": _policy(html)}
+
+    async def page(request: Request) -> Response:
+        """Also at the address that `serve` prints for a task."""
+        if request.path_params and request.path_params["task"] not in triton.upstream.tasks():
+            raise HTTPException(404)
+        return HTMLResponse(html, headers=page_headers)
+
+    async def tasks(_: Request) -> Response:
+        records = triton.upstream.tasks().values()
+        rows = [
+            each.model_dump(include={"name", "version", "model"}) | {"classes": each.decoding.classes}
+            for each in records
+        ]
+        return JSONResponse(rows)
+
+    async def description(_: Request) -> Response:
+        return JSONResponse(openapi())
+
+    async def detections(request: Request) -> Response:
+        return JSONResponse(await detect(triton, room, request))
+
+    routes = [
+        Route("/detect/{task}", detections, methods=["POST"]),
+        Route("/tasks", tasks),
+        Route("/openapi.json", description),
+        Route("/", page),
+        Route("/{task}", page),
+    ]
+    return Starlette(routes=routes, exception_handlers={Refusal: _error, HTTPException: _error})
+
+
+def _policy(html: str) -> str:
+    """The page may run its own script, and reach nothing but this server."""
+    (script,) = re.findall(r"<script>(.*)</script>", html, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    sources = f"script-src 'sha256-{digest}'; style-src 'unsafe-inline'; img-src blob: data:; connect-src 'self'"
+    return f"default-src 'none'; {sources}"
+
+
+def _error(_: Request | None, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return JSONResponse({"error": f"{error.detail}. {_ROUTES}"}, error.status_code, error.headers)
+    status = error.status if isinstance(error, Refusal) else 500
+    return JSONResponse({"error": str(error)}, status, {"retry-after": "1"} if status == 503 else None)

@@ -1,0 +1,59 @@
+"""Triton's own routes under `/v2`. Each body is checked as it streams through."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+from starlette.types import Receive, Scope
+
+from .bodies import Headers, admitted, number, pieces
+from .json_guard import JsonGuard
+from .room import Inflater, Place, Refusal, Room
+from .triton_http import JSON_LENGTH, Answer, TritonHttp
+from .upstream import NOT_READY
+
+_INFERENCE = re.compile(r"/v2/models/[^/]+(?:/versions/\d+)?/(infer|generate|generate_stream)")
+_NOT_UNDERSTOOD = re.compile(rb"Unable to parse|failed to parse|attempt to access")  # which Triton calls its own fault
+
+
+async def pass_on(triton: TritonHttp, room: Room, scope: Scope, receive: Receive) -> Answer:
+    path, headers = scope["path"], dict(scope["headers"])
+    if scope["method"] not in ("GET", "POST"):
+        raise Refusal(405, "Use GET or POST.")
+    if path.startswith("/v2/health/") and not triton.upstream.is_whole():
+        if path == "/v2/health/live":  # `serve` starts Triton again, and exits if that does not help
+            return Answer(200)
+        raise Refusal(503, NOT_READY)
+    if b"transfer-encoding" not in headers:
+        headers.setdefault(b"content-length", b"0")
+    inference = _INFERENCE.fullmatch(path)
+    target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"])))
+    with admitted(room, headers, inference=bool(inference)) as place:
+        body = _checked(receive, place, headers, tensors=bool(inference and inference[1] == "infer"))
+        answer = await triton.request(b"%s %s" % (scope["method"].encode(), target), headers, body)
+    if answer.status == 500 and _NOT_UNDERSTOOD.search(answer.body):
+        answer.status = 400
+    if answer.status >= 400 and not answer.body:
+        raise Refusal(answer.status, f"{HTTPStatus(answer.status).phrase}.")
+    return answer
+
+
+async def _checked(receive: Receive, place: Place, headers: Headers, *, tensors: bool) -> AsyncIterator[bytes]:
+    """The last piece waits for all checks, so Triton never has the whole of a refused body."""
+    if (encoding := headers.get(b"content-encoding", b"identity")) not in (b"identity", b"gzip", b"deflate"):
+        raise Refusal(415, "Content-Encoding must be gzip or deflate.")
+    inflater, guard, last = None if encoding == b"identity" else Inflater(place), JsonGuard(), b""
+    json_left = json_length = number(headers, JSON_LENGTH) if tensors else None  # binary tensors follow that many
+    async for piece in pieces(receive, place):
+        for plain in inflater.pieces(piece) if inflater else [piece]:
+            guard.check(plain[:json_left])
+            json_left = json_left and max(0, json_left - len(plain))
+            if inflater:
+                await asyncio.sleep(0)
+        if piece:
+            yield last
+            last = piece
+    if tensors and json_length != 0:  # 0 is for a bare image
+        guard.check_tensors()
+    yield last
