@@ -1,4 +1,7 @@
-"""Good and bad requests from 32 clients to the toy model, while steps and Triton are killed and tasks change."""
+"""Good and bad requests from 32 clients to the toy model, while steps and Triton are killed and tasks change.
+
+Nothing is killed in the last third, whose first and last quarters are compared in memory.
+"""
 
 import json
 import random
@@ -113,22 +116,25 @@ def main(minutes: float, seed: int) -> None:
             clients = [pool.submit(client, served, 32 * seed + number, stop) for number in range(32)]
             end = time.monotonic() + 60 * minutes
             try:
-                while time.monotonic() < end:
+                while time.monotonic() < end - 20 * minutes:
                     for _ in range(rng.randrange(4, 12)):
                         time.sleep(4)
-                        megabytes.append(served.megabytes())
                         change(repository, rng)
                     time.sleep(rng.random())  # so that some kills meet a load
                     recoveries.append(kill_and_time(served, rng))
+                while time.monotonic() < end:  # a restart would hide a leak
+                    time.sleep(2)
+                    megabytes.append(served.megabytes())
+                    change(repository, rng)
             finally:
                 stop.set()
             outcomes = sum((each.result() for each in clients), Counter[str]())
-    click.echo(f"{len(recoveries)} kills, {len(megabytes)} changes, {outcomes.total()} requests: {dict(outcomes)}")
+    click.echo(f"{len(recoveries)} kills, {outcomes.total()} requests: {dict(outcomes)}")
     first, last = median(megabytes[: len(megabytes) // 4]), median(megabytes[-(len(megabytes) // 4) :])
     targets.at_most("Wrong or missing answers", sum(n for kind, n in outcomes.items() if kind.startswith("FAULT")), 0)
     targets.at_least("Right answers", outcomes["right"], 1)
     targets.at_most("Slowest recovery, seconds", max(recoveries), 60)
-    targets.at_most(f"Memory in the last quarter, against {first:.0f} MB in the first", last / first, 1.1)
+    targets.at_most(f"Memory at the end of the stretch without kills, against {first:.0f} MB", last / first, 1.1)
     targets.finish()
 
 

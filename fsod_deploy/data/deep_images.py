@@ -26,10 +26,11 @@ class DeepImage:
     n_frames: int
     orientation: int
     decode: Callable[[], Image.Image]
+    tile_pixels: int = 0
 
 
 def deep_tiff(file: IO[bytes]) -> DeepImage | None:
-    """None for a TIFF that is not grey or RGB in more than 8 bits."""
+    """None for a TIFF that is not grey or RGB. Also for those of 8 bits that Pillow does not open."""
     import tifffile
 
     file.seek(0)
@@ -37,7 +38,7 @@ def deep_tiff(file: IO[bytes]) -> DeepImage | None:
     page, kinds = tiff.pages.first, tifffile.PHOTOMETRIC
     if page.photometric not in (kinds.MINISWHITE, kinds.MINISBLACK, kinds.RGB) or page.dtype is None:
         return None
-    if page.dtype.itemsize == 1 or page.dtype.kind not in "uif" or page.imagedepth != 1:
+    if page.dtype.kind not in "uif" or page.imagedepth != 1:
         return None
     alpha = bool(page.extrasamples) and page.extrasamples[-1] != tifffile.EXTRASAMPLE.UNSPECIFIED
     bands = 3 if page.photometric == kinds.RGB else page.samplesperpixel - alpha
@@ -45,7 +46,7 @@ def deep_tiff(file: IO[bytes]) -> DeepImage | None:
     def decode() -> Image.Image:
         planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # [separate bands, H, W, interleaved bands]
         values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-        missing = page.nodata if "GDAL_NODATA" in page.tags else None
+        missing = float(page.tags.valueof("GDAL_NODATA", "nan"))
         grey_or_rgb = stretched(values[..., :bands], missing, invert=page.photometric == kinds.MINISWHITE)
         return _with_alpha(grey_or_rgb, values[..., -1]) if alpha else grey_or_rgb
 
@@ -54,7 +55,8 @@ def deep_tiff(file: IO[bytes]) -> DeepImage | None:
     frames = sum(not getattr(each, "is_reduced", False) for each in tiff.pages)  # not the levels of a pyramid
     pixel_bytes = page.samplesperpixel * page.dtype.itemsize
     orientation = page.tags.valueof("Orientation", 1)
-    return DeepImage(int(page.imagewidth), int(page.imagelength), pixel_bytes, frames, orientation, decode)
+    size = int(page.imagewidth), int(page.imagelength)
+    return DeepImage(*size, pixel_bytes, frames, orientation, decode, int(page.tilewidth) * int(page.tilelength))
 
 
 class Bands(Exception):
@@ -73,17 +75,18 @@ def deep_png(file: IO[bytes], header: Image.Image, orientation: int) -> DeepImag
     return DeepImage(*header.size, 2 * len(header.getbands()), getattr(header, "n_frames", 1), orientation, decode)
 
 
-def stretched(values: NDArray[Any], missing: float | None = None, *, invert: bool = False) -> Image.Image:
+def stretched(values: NDArray[Any], missing: float = np.nan, *, invert: bool = False) -> Image.Image:
     """`values` is [H, W, 1 or 3]. Those that are `missing` or not finite become black."""
 
     def known(strip: NDArray[Any]) -> NDArray[np.bool_]:
-        return np.isfinite(strip) if missing is None else np.isfinite(strip) & (strip != missing)
+        as_stored = values.dtype.type(missing) if values.dtype.kind == "f" else missing
+        return np.isfinite(strip) & (strip != as_stored)
 
     low, high = np.inf, -np.inf
     for rows in _strips(values):
         if (some := values[rows][known(values[rows])]).size:
             low, high = min(low, float(some.min())), max(high, float(some.max()))
-    if low >= high:  # one value, which keeps its brightness
+    if low >= high or values.dtype == np.uint8:  # these keep their brightness
         low, high = 0, _full_scale(values)
     if invert:
         low, high = high, low
@@ -95,9 +98,12 @@ def stretched(values: NDArray[Any], missing: float | None = None, *, invert: boo
 
 
 def _with_alpha(image: Image.Image, alpha: NDArray[Any]) -> Image.Image:
+    """A band whose greatest value is no full scale, such as 4095, is not an opacity, whatever the file calls it."""
+    if (opaque := float(np.nanmax(alpha))) not in (1, *(2**bits - 1 for bits in range(8, 17))):
+        return image
     opacity = np.empty(alpha.shape, np.uint8)
     for rows in _strips(alpha):
-        opacity[rows] = (np.nan_to_num(alpha[rows] / _full_scale(alpha)).clip(0, 1) * 255).round()
+        opacity[rows] = (np.nan_to_num(alpha[rows] / opaque).clip(0, 1) * 255).round()
     image.putalpha(Image.fromarray(opacity))
     return image
 

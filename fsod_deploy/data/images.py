@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import ceil
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from ..errors import ImageError
 from .deep_images import Bands, DeepImage, deep_png, deep_tiff, stretched
 
 ImageSource = str | os.PathLike[str] | bytes | bytearray | Image.Image | NDArray[np.uint8]
+_Header = TypeVar("_Header", bound=Image.Image | DeepImage)
 
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_535  # JPEG's own. Each row and column costs memory, whatever its length.
@@ -97,7 +98,10 @@ def decoding_bytes(source: ImageSource) -> int:
     with _opened(source) as image:
         pixels = image.width * image.height
         if isinstance(image, DeepImage):
-            return pixels * (2 * image.pixel_bytes + 4)
+            return max(pixels, image.tile_pixels) * (2 * image.pixel_bytes + 4)
+        if image.format == "TIFF":  # a tile may be larger than its image
+            tags = image.getexif()
+            pixels = max(pixels, int(tags.get(ExifTags.Base.TileWidth, 0)) * int(tags.get(ExifTags.Base.TileLength, 0)))
         if image.format in ("JPEG", "MPO"):  # a progressive one keeps the 16-bit coefficients of all its blocks
             return pixels * max(4, 2 * len(image.getbands()) * bool(image.info.get("progressive")))
         return pixels * _DECODING_BYTES.get(image.format or "", 4)
@@ -145,10 +149,7 @@ def _opened(source: ImageSource) -> Iterator[Image.Image | DeepImage]:
             return
         # Given a path, Pillow maps an uncompressed TIFF into memory, and scrambles one that EXIF turns on its side.
         with io.BytesIO(source) if isinstance(source, bytes | bytearray) else Path(source).open("rb") as file:
-            image = _header(file)
-            if image.width * image.height > MAX_PIXELS or max(image.width, image.height) > MAX_SIDE:
-                raise ImageError(too_large, path=path)
-            yield image
+            yield _within_limits(_header(file))
     except FileNotFoundError:
         raise ImageError(f"{name} does not exist. Check the path.", path=path, missing=True) from None
     except Image.DecompressionBombError:
@@ -184,7 +185,13 @@ def _header(file: IO[bytes]) -> Image.Image | DeepImage:
     if image.format == "TIFF" and np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 1)) > 8:
         return deep_tiff(file) or image
     if image.format == "PNG" and start[24] == 16:  # the bit depth
-        return deep_png(file, image, _orientation(image))
+        return deep_png(file, image, _orientation(_within_limits(image)))  # which may decode it
+    return image
+
+
+def _within_limits(image: _Header) -> _Header:
+    if image.width * image.height > MAX_PIXELS or max(image.width, image.height) > MAX_SIDE:
+        raise Image.DecompressionBombError
     return image
 
 

@@ -397,3 +397,21 @@ def test_the_further_pages_of_a_labelled_image_are_told(suffix, tmp_path):
     first.save(tmp_path / f"one.{suffix}", save_all=True, append_images=rest)
     scene, said = read(yolo_with(tmp_path, [PLAIN]))
     assert (scene, f"one.{suffix} has 3 pages" in said) == (ONE, True)
+
+
+def test_a_polygon_along_the_images_edge_is_no_pose(folder):
+    assert read(yolo_with(folder, [".4 .5 .6 .5 1 1 0 1"] * 3))[0]["one"][0][1] == [0, 25, 80, 50]
+
+
+def test_scored_key_points_may_stray_from_a_centred_box(folder):
+    scene, said = read(yolo_with(folder, [f".5 .5 .5 .4 {'.5 .45 .9 ' * 16}.05 .95 .1"] * 3))
+    assert (scene["one"][0][1], "kpt_shape" in said) == ([20, 15, 60, 35], True)
+
+
+def test_xml_may_declare_pythons_name_of_an_encoding(tmp_path):
+    test_xml_is_read_in_the_encoding_that_it_declares("latin-1", "café", tmp_path)
+
+
+def test_a_heic_beside_its_converted_copy_is_no_second_image(folder):
+    put(folder / "one.HEIC", "the original")
+    assert read(yolo_with(folder, [PLAIN])) == (ONE, "")

@@ -130,3 +130,26 @@ def test_exif_behind_a_pngs_pixels_counts():
     content = saved(Image.fromarray(LEVELS), "PNG", exif=exif)
     start, end = content.index(b"eXIf") - 4, content.index(b"IDAT") - 4
     assert upright_size(content[:start] + content[end:-12] + content[start:end] + content[-12:]) == (20, 12)
+
+
+@pytest.mark.parametrize(("dtype", "text"), [("f4", "-3.4028234663852886e+38"), ("i2", "32767"), ("u2", "65535.0")])
+def test_gdals_usual_marks_for_missing_values(dtype, text):
+    values = LEVELS[..., 0].astype(dtype)
+    values[-1, -1] = float(text)
+    assert (pixels(tiff(values, extratags=[(42113, "s", 0, text)]))[:-1, :, 0] == LEVELS[:-1, :, 0]).all()
+
+
+@pytest.mark.parametrize("fourth", [4095, 255, 3000, 0])
+def test_a_fourth_band_does_not_wash_the_image_out(fourth):
+    values = np.dstack([LEVELS.astype("u2") * 16, np.full(LEVELS.shape[:2], fourth, "u2")])
+    np.testing.assert_array_equal(pixels(tiff(values, photometric="rgb")), LEVELS)
+
+
+def test_three_unnamed_bands_of_8_bits_are_rgb_as_they_are():
+    content = tiff(LEVELS // 2, photometric="minisblack", planarconfig="contig")
+    np.testing.assert_array_equal(pixels(content), LEVELS // 2)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_tile_that_is_larger_than_its_image_counts_as_memory(dtype):
+    assert images.decoding_bytes(tiff(LEVELS.astype(dtype), tile=(512, 512), photometric="rgb")) >= 8 * 512**2

@@ -5,11 +5,13 @@ import gzip
 import json
 import queue
 import socket
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from http.client import HTTPConnection
 from itertools import count
 
 import numpy as np
+import psutil
 import pytest
 import urllib3
 from grpc import RpcError, insecure_channel
@@ -23,7 +25,7 @@ from fsod_deploy import Connection
 from fsod_deploy.serving.front.json_guard import MAX_DEPTH, JsonGuard
 from fsod_deploy.serving.front.room import Place, Refusal, Room
 from tests.export.toy import encode, halves
-from tests.serving.support import eventually, free_server
+from tests.serving.support import free_server
 
 IMAGE = encode(halves())
 INFER = "/v2/models/toy/infer"
@@ -81,9 +83,12 @@ def test_depth_is_judged_exactly_however_the_text_is_cut(document, step):
 def test_a_large_request_shuts_out_other_large_ones_but_not_small_ones():
     room = Room(9, 50_000_000)
     large = Place(room, 49_500_000, inference=True, queued=True)
+    Place(room, 20_000_000, inference=True, queued=True).leave()  # as the first has sent nothing yet
+    large.grow_to(49_500_000)
+    large.join_queue()
     with pytest.raises(Refusal, match="other requests take"):
-        Place(room, 2_000_000, inference=True, queued=True)
-    Place(room, 900_000, inference=True, queued=True).leave()
+        Place(room, 20_000_000, inference=True, queued=True)
+    Place(room, 4_000_000, inference=True, queued=True).leave()
     large.leave()
     assert (room.requests, room.bytes) == (0, 0)
 
@@ -149,14 +154,23 @@ def test_size_and_queue_are_judged_before_the_body_is_sent(narrow):
 
     with announce(10**12) as huge:
         assert huge.getresponse().status == 413
-    with announce(9), announce(9), grpc.InferenceServerClient(narrow.grpc_url[7:]) as client:
-        assert client.is_server_ready()
-        with announce(9) as third:
-            assert third.getresponse().status == 503
-        with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*maximum queue size"):
-            client.infer("toy", tensor(IMAGE))
-        assert urllib3.request("GET", f"{narrow.http_url}/v2/health/ready").status == 200
-    assert eventually(lambda: post(narrow, GOOD).status == 200)
+    with announce(9), announce(9), announce(9):
+        assert post(narrow, GOOD).status == 200  # clients that are slow to send hold no place
+    (first_step,) = (each for each in psutil.Process(narrow.pid).children() if "/preprocess-" in str(each.cmdline()))
+    with ThreadPoolExecutor(3) as pool, grpc.InferenceServerClient(narrow.grpc_url[7:]) as client:
+        first_step.suspend()
+        try:
+            futures = [pool.submit(post, narrow, GOOD) for _ in range(3)]
+            assert next(as_completed(futures)).result().status == 503
+            with announce(9) as fourth:
+                assert fourth.getresponse().status == 503
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*maximum queue size"):
+                client.infer("toy", tensor(IMAGE))
+            assert client.is_server_ready()
+        finally:
+            first_step.resume()
+    assert {future.result().status for future in futures} == {200, 503}
+    assert urllib3.request("POST", narrow.metrics_url, body=b"a").status == 405
 
 
 @pytest.mark.parametrize("compression", [None, "gzip", "deflate"])

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import psutil
+import pytest
 import urllib3
 
 import fsod_deploy
@@ -56,3 +57,7 @@ def test_a_bare_server_comes_back_on_its_ports_with_the_tasks_that_still_exist(t
         assert server.tasks == ("toy",)
         with fsod_deploy.load(server.http_url, connection=Connection(retries=10)) as toy:
             assert len(toy.predict(halves())) == 2
+        fsod_deploy.remove(tmp_path / "toy")
+        kill(server, "trunk")
+        with pytest.raises(fsod_deploy.FsodError, match="lacks"):
+            server.wait()

@@ -1,7 +1,9 @@
 """Loading the JSON, XML, YAML and text that a user wrote, and saying what is wrong with it. No loader runs code."""
 
 import json
+import re
 import reprlib
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from ...errors import FsodError
 MAX_BYTES = {"JSON": 2_000_000_000, "XML": 50_000_000, "text": 50_000_000, "YAML": 1_000_000}
 YAML_NULLS = ("", "null", "~", "None")
 _MOST_OPEN_BRACKETS = 200
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*encoding=["']([\w.-]+)["'][^>]*>""")
 
 
 def load_json(path: Path) -> Any:
@@ -34,8 +37,12 @@ def load_json(path: Path) -> Any:
 def load_xml(path: Path) -> Element:
     """In the encoding that it declares. Tags come in lower case and without namespaces, as tools differ in both."""
     parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True, remove_pis=True)
+    content = _read(path, "XML").lstrip()
+    if declared := _DECLARED_ENCODING.match(content):
+        with suppress(LookupError, ValueError):  # Python's tools write its own names, of which libxml2 lacks some
+            content = content[declared.end() :].decode(declared[1].decode()).encode()
     try:
-        root = etree.fromstring(_read(path, "XML").lstrip(), parser)
+        root = etree.fromstring(content, parser)
     except etree.XMLSyntaxError as error:
         fault = " ".join(str(error.msg).split())
         raise FsodError(f"{path} is not valid XML ({fault}). Fix it there, and save it as UTF-8.") from None

@@ -17,6 +17,8 @@ MAX_FILES = 2_000_000
 HIDDEN = (".", "__MACOSX", "~$")  # how the names of such files and folders start
 # A folder with one of these is the project's own output, or a program's, and holds no labels of the user's.
 _NOT_DATA = {"run.json", "study.json", "config.pbtxt", "pyvenv.cfg"}
+# Labelling tools seldom open these, so they are converted in place, and the copy is what was labelled.
+_ORIGINALS = frozenset({".avif", ".heic", ".heif", ".hif", ".jfif"})
 
 
 @dataclass(frozen=True)
@@ -104,7 +106,11 @@ def read_tree(root: Path) -> Tree:
         files.append(found)
         if len(files) > MAX_FILES:
             raise FsodError(f"{root} holds more than {MAX_FILES:,} files. Give the annotation file, or its folder.")
-    return Tree(root, tuple(sorted(files)))
+    originals = [file for file in files if file.suffix.lower() in _ORIGINALS]
+    others = SUFFIXES - _ORIGINALS
+    converted = {file.with_suffix("") for file in files if originals and file.suffix.lower() in others}
+    kept = set(files) - {file for file in originals if file.with_suffix("") in converted}
+    return Tree(root, tuple(sorted(kept)))
 
 
 def note_unlabelled(images: list[Path], problems: Problems) -> None:

@@ -23,6 +23,7 @@ CONVENTION = "class, centre x, centre y, width and height, as fractions of the i
 _LARGEST_FRACTION = 2
 _ROUNDING = 0.01  # by which a box may leave its image
 _POINT_REACH = 0.6  # of a box's side, from its centre: key points lie in their box, or just outside
+_MOST_POINTS = 0.8  # the share of them that must
 _ENOUGH_ROWS = 3  # fewer may share a pattern by accident
 _TAILS = (0, 1, 2)  # how many numbers may follow a shape
 
@@ -115,8 +116,10 @@ def choose_reading(rows: Sequence[Row], layout: Layout, problems: Problems) -> R
         if not tracked and all(len(row.values) == 6 and row.values[-1] in (0, 1) and _fits(row) for row in long):
             guess(long[0], "a box, a confidence and a track id", "For triangles, add `task: segment` to the YAML file")
             return Reading(box_first=True)
-        if _are_points_in_boxes(long):
-            if len(long) >= _ENOUGH_ROWS:
+        if steps := _point_steps(long):
+            # A width and a height that were a polygon's second point would mostly lie in the box too.
+            second_points = 2 * sum(_inside(row, *row.values[2:4]) for row in long) > len(long)
+            if len(long) >= _ENOUGH_ROWS and (not second_points or 2 not in steps or len(long[0].values) % 2):
                 guess(long[0], "a box with key points, though they may be polygons", declare)
                 return Reading(box_first=True)
             guess(long[0], "polygons, though they may be a box with key points", declare)
@@ -133,32 +136,35 @@ def _with_visibility(rows: Sequence[Row]) -> set[int]:
         }
         poses = {key for key, some in flags.items() if some and set(some) <= {0, 1, 2}}
         # No polygon has a 2 among its points, though its track id may be one.
-        if any(2 in flags[key][:-1] for key in poses) or (len(poses) == len(rows) < 2 * sum(map(_fits, rows))):
+        if any(2 in flags[key][:-1] for key in poses):
+            return poses
+        if len(poses) == len(rows) < 2 * sum(map(_fits, rows)) and _share_inside(rows, 3, tail) >= _MOST_POINTS:
             return poses
     return set()
 
 
-def _are_points_in_boxes(rows: Sequence[Row]) -> bool:
-    """For key points without a visibility, or with a score in its place.
+def _point_steps(rows: Sequence[Row]) -> set[int]:
+    """The values per key point with which the rows are boxes with their points: 2, or 3 with a score."""
+    if len(lengths := {len(row.values) for row in rows}) > 1 or not all(map(_fits, rows)):
+        return set()
+    rest = lengths.pop() - 4
+    layouts = [
+        (step, tail) for step in (2, 3) for tail in _TAILS if rest - tail >= 2 * step and not (rest - tail) % step
+    ]
+    return {step for step, tail in layouts if _share_inside(rows, step, tail) >= _MOST_POINTS}
 
-    They lie in their box, where a width and a height that were a polygon's second point would mostly lie too.
-    """
 
-    def inside(row: Row, x: float, y: float) -> bool:
-        centre_x, centre_y, width, height = row.values[:4]
-        return abs(x - centre_x) <= _POINT_REACH * width and abs(y - centre_y) <= _POINT_REACH * height
+def _share_inside(rows: Sequence[Row], step: int, tail: int) -> float:
+    """Of the key points, those that lie in their box or are marked as absent."""
+    points = [
+        (row, row.values[at], row.values[at + 1]) for row in rows for at in range(4, len(row.values) - tail, step)
+    ]
+    return sum(_inside(row, x, y) or x == y == 0 for row, x, y in points) / len(points)
 
-    def holds_points(row: Row, step: int, tail: int) -> bool:
-        rest = row.values[4 : len(row.values) - tail]
-        if len(rest) < 2 * step or len(rest) % step:
-            return False
-        return all(inside(row, x, y) or x == y == 0 for x, y in zip(rest[::step], rest[1::step], strict=True))
 
-    if len({len(row.values) for row in rows}) > 1 or not all(map(_fits, rows)):
-        return False
-    if 2 * sum(inside(row, *row.values[2:4]) for row in rows) > len(rows):
-        return False
-    return any(all(holds_points(row, step, tail) for row in rows) for step in (2, 3) for tail in _TAILS)
+def _inside(row: Row, x: float, y: float) -> bool:
+    centre_x, centre_y, width, height = row.values[:4]
+    return abs(x - centre_x) <= _POINT_REACH * width and abs(y - centre_y) <= _POINT_REACH * height
 
 
 def _fits(row: Row) -> bool:

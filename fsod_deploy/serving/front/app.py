@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from importlib.resources import files
 
 from starlette.applications import Starlette
@@ -18,7 +18,7 @@ from .detect import detect
 from .openapi import openapi
 from .passthrough import pass_on
 from .room import Refusal, Room
-from .triton_http import JSON_LENGTH, TritonHttp
+from .triton_http import JSON_LENGTH, Answer, TritonHttp
 
 _ROUTES = "POST an image to /detect/TASK. GET /tasks lists the tasks, and /openapi.json the routes."
 
@@ -30,18 +30,33 @@ def application(triton: TritonHttp, room: Room, origins: Sequence[str]) -> ASGIA
     async def front(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] != "/v2" and not scope["path"].startswith("/v2/"):
             return await plain(scope, receive, send)
-        try:
-            answer = await pass_on(triton, room, scope, receive)
-            response = Response(answer.body, answer.status)
-            response.raw_headers += answer.headers
-        except Refusal as refusal:
-            response = _error(None, refusal)
-        return await response(scope, receive, send)
+        return await (await _response(pass_on(triton, room, scope, receive)))(scope, receive, send)
 
     if not origins:
         return front
     exposed = [JSON_LENGTH.decode()]
     return CORSMiddleware(front, origins, allow_methods=("GET", "POST"), allow_headers=["*"], expose_headers=exposed)
+
+
+def metrics_application(triton: TritonHttp) -> ASGIApp:
+    async def metrics(_: Request) -> Response:
+        return await _response(triton.request(b"GET /metrics", {b"content-length": b"0"}, _nothing()))
+
+    return Starlette(routes=[Route("/metrics", metrics), Route("/metrics/", metrics)])
+
+
+async def _nothing() -> AsyncIterator[bytes]:
+    yield b""
+
+
+async def _response(pending: Awaitable[Answer]) -> Response:
+    try:
+        answer = await pending
+    except Refusal as refusal:
+        return _error(None, refusal)
+    response = Response(answer.body, answer.status)
+    response.raw_headers += answer.headers
+    return response
 
 
 def _plain_routes(triton: TritonHttp, room: Room) -> Starlette:

@@ -35,6 +35,7 @@ async def pieces(receive: Receive, place: Place) -> AsyncGenerator[bytes, None]:
         more = message["more_body"]
         place.grow_to(size := size + len(message["body"]))
         yield message["body"]
+    place.join_queue()
 
 
 def number(headers: Headers, name: bytes) -> int | None:

@@ -58,6 +58,7 @@ class _Call:
     answers: _Messages = field(default_factory=_Messages)
     places: deque[Place] = field(default_factory=deque)  # of the requests that have no answer yet
     message: bytearray = field(default_factory=bytearray)  # the request that is arriving
+    received: int = 0  # of that request, before it is inflated
     inflater: Inflater | None = None
     has_headers: bool = False  # from Triton
 
@@ -123,7 +124,12 @@ class _Connection:
                 compressed, size = part
                 call.places.append(Place(self._room, size, inference=inference, queued=queued))
                 call.inflater = Inflater(call.places[-1]) if compressed else None
+                call.received = 0
                 continue
+            if not call.places:  # Triton has answered before it had the whole request
+                continue
+            place, call.received = call.places[-1], call.received + len(part)
+            place.grow_to(call.received)
             for plain in call.inflater.pieces(part) if call.inflater else [part]:
                 call.message += plain
                 if call.inflater:
@@ -132,6 +138,7 @@ class _Connection:
                 message, call.message = call.message, bytearray()
                 if inference:
                     check_request(memoryview(message))
+                place.join_queue()
 
     async def _refuse(self, stream: int, call: _Call, refusal: Refusal) -> None:
         self._end(stream)

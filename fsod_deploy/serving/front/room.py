@@ -8,7 +8,7 @@ from ...runtime import FULL_QUEUE
 STALL_SECONDS = 30  # that a client may pause in the middle of a request
 _OTHER_BYTES = 100_000  # the most of a request that is no inference
 # Room is kept for small requests, so that one large request does not shut them out.
-_SMALL_BYTES, _RESERVE = 1_000_000, 32_000_000
+_SMALL_BYTES, _RESERVE = 10_000_000, 60_000_000
 
 
 class Refusal(Exception):
@@ -28,32 +28,44 @@ class Room:
 
 
 class Place:
-    """One request's share of the room, until it `leave`s. Unless `queued`, it gets in while the queue is full."""
+    """One request's share of the room, until it `leave`s. Unless `queued`, it gets in while the queue is full.
+
+    It takes only the bytes that have come, and joins the queue when it is whole, so a slow client holds up no other.
+    What will not fit is still refused at once, by the `size` that is announced.
+    """
 
     def __init__(self, room: Room, size: int, *, inference: bool, queued: bool) -> None:
-        self._room, self._queued, self._size = room, queued, 0
-        self._inference = inference
+        self._room, self._inference, self._queued = room, inference, queued
+        self._announced, self._size, self._waits = size, 0, False
         self._check_size(size)
-        if queued and room.requests >= room.max_requests:
-            raise Refusal(503, f"{FULL_QUEUE}. Try again later.")
-        self.grow_to(size)
-        room.requests += queued
+        self._check_bytes(size)
+        self._check_queue()
 
     def grow_to(self, size: int) -> None:
-        if (more := size - self._size) <= 0:
-            return
-        self._check_size(size)
-        if self._room.bytes + more > self._room.max_bytes + _RESERVE * (size <= _SMALL_BYTES):
-            raise Refusal(
-                503, f"{FULL_QUEUE}: other requests take the {self._room.max_bytes:,} bytes. Try again later."
-            )
-        self._room.bytes += more
-        self._size = size
+        if size > self._size:
+            self._check_size(size)
+            self._check_bytes(size)
+            self._room.bytes += size - self._size
+            self._size = size
+
+    def join_queue(self) -> None:
+        self._check_queue()
+        self._waits = self._queued
+        self._room.requests += self._waits
 
     def leave(self) -> None:
-        self._room.requests -= self._queued
+        self._room.requests -= self._waits
         self._room.bytes -= self._size
         self._room = Room(0, 0)  # so that it cannot take bytes that nobody would give back
+
+    def _check_queue(self) -> None:
+        if self._queued and self._room.requests >= self._room.max_requests:
+            raise Refusal(503, f"{FULL_QUEUE}. Try again later.")
+
+    def _check_bytes(self, size: int) -> None:
+        most = self._room.max_bytes + _RESERVE * (max(size, self._announced) <= _SMALL_BYTES)
+        if size and self._room.bytes - self._size + size > most:
+            raise Refusal(503, f"{FULL_QUEUE}: other requests take the bytes that --max-body allows. Try again later.")
 
     def _check_size(self, size: int) -> None:
         if size > (most := self._room.max_bytes if self._inference else _OTHER_BYTES):
@@ -70,7 +82,7 @@ class Inflater:
 
     def pieces(self, data: bytes) -> Iterator[bytes]:
         try:
-            while piece := self._zlib.decompress(data, _SMALL_BYTES):
+            while piece := self._zlib.decompress(data, 1 << 20):
                 self._size += len(piece)
                 self._place.grow_to(self._size)
                 yield piece

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 import httptools
 
@@ -43,8 +44,8 @@ class _Received(Answer):
 
 
 class TritonHttp:
-    def __init__(self, upstream: Upstream) -> None:
-        self.upstream = upstream
+    def __init__(self, upstream: Upstream, service: Literal["http", "metrics"] = "http") -> None:
+        self.upstream, self._service = upstream, service
         self._idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
 
     async def request(self, line: bytes, headers: Mapping[bytes, bytes], body: AsyncIterator[bytes]) -> Answer:
@@ -88,7 +89,7 @@ class TritonHttp:
             if not reader.at_eof() and not writer.is_closing():  # as those to a Triton that died are
                 return reader, writer
             writer.close()
-        return await asyncio.open_connection(address.host, address.http)
+        return await asyncio.open_connection(address.host, getattr(address, self._service))
 
     def close(self) -> None:
         for _, writer in self._idle:

@@ -12,6 +12,7 @@ class Address(NamedTuple):
     host: str
     http: int
     grpc: int
+    metrics: int
 
 
 class Upstream(Protocol):

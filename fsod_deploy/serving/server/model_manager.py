@@ -55,13 +55,18 @@ class ModelManager:
 
         A version that failed to load may have failed by the old one's death, and gets one more try.
         """
-        for name, placed in list(self.serving.items()):
+        lost = {}
+        for name, placed in self.serving.items():
             try:
                 self._staging.find_again(placed)
             except FsodError as error:
-                log.warning("%s is no longer served. %s", name, error)
-                self._leaving.append(self.serving.pop(name))
-                self._seen[name] = 0
+                lost[name] = error
+        if len(lost) == len(self.serving) and not self.live:  # it would be ready, and never have a task again
+            raise lost.popitem()[1]
+        for name, reason in lost.items():
+            log.warning("%s is no longer served. %s", name, reason)
+            self._leaving.append(self.serving.pop(name))
+            self._seen[name] = 0
         for placed in self._leaving:
             self._staging.release(placed)
         self._leaving = []

@@ -146,7 +146,7 @@ class Server:
             self._front = resources.enter_context(ExitStack())
             if not self._bare:
                 room = Room(self._max_queue, self._max_body * 10**6)
-                front = Front(self._supervisor, room, address, ports["http"], ports["grpc"], self._origins)
+                front = Front(self._supervisor, room, Address(address, **ports), self._origins)
                 self._front.callback(front.close)
             self._supervisor.start()
             with self._supervisor.triton.connect(5) as transport:
@@ -159,14 +159,12 @@ class Server:
     def _launch(
         self, command: list[str], environment: dict[str, str], scratch: Path, host: str, ports: dict[str, int]
     ) -> TritonProcess:
-        """Behind the front, Triton answers requests on free ports of the loopback."""
-        own_host, own = (host, ports) if self._bare else free_ports("127.0.0.1", {"http": 0, "grpc": 0})
+        """Behind the front, Triton listens on free ports of the loopback."""
+        own_host, own = (host, ports) if self._bare else free_ports("127.0.0.1", dict.fromkeys(ports, 0))
         secret, shared_memory = secrets.token_hex(16), f"fsod_deploy_{secrets.token_hex(6)}_"
         options = [
-            *(f"--{service}-address={own_host}" for service in ("http", "grpc")),
-            *(f"--{service}-port={own[service]}" for service in ("http", "grpc")),
-            f"--metrics-address={host}",
-            f"--metrics-port={ports['metrics']}",
+            *(f"--{service}-address={own_host}" for service in own),
+            *(f"--{service}-port={port}" for service, port in own.items()),
             "--disable-auto-complete-config",
             "--grpc-infer-allocation-pool-size=0",  # each entry would keep the memory of its largest request
             f"--exit-timeout-secs={_EXIT_SECONDS}",
@@ -178,7 +176,7 @@ class Server:
         if self._locked:
             lock = f"{','.join(self._locked)}:{KEY}={secret}"
             options += [f"--http-restricted-api={lock}", f"--grpc-restricted-protocol={lock}"]
-        address = Address(_reachable(own_host), own["http"], own["grpc"])
+        address = Address(_reachable(own_host), **own)
         return TritonProcess(
             [*command, *options], environment, scratch, address=address, secret=secret, shared_memory=shared_memory
         )
