@@ -79,6 +79,7 @@ class TritonPythonModel:
                 with room_to_decode(content := file_content(image), self._slots and Path(self._slots, "decoding")):
                     prepared.append(preprocess(content, self._canvas))
             except Exception as error:  # whatever one image raises must not fail the requests batched with it
-                reason = error if isinstance(error, ImageError) else f"The image cannot be decoded ({error!r})."
+                # As text: a kept exception would keep this frame, with its images, until the next garbage collection.
+                reason = str(error) if isinstance(error, ImageError) else f"The image cannot be decoded ({error!r})."
                 raise ImageError(f"Image {position} of {len(images)}: {reason}") from None
         return prepared

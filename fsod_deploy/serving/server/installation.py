@@ -32,6 +32,8 @@ class Installation:
         environment = dict(os.environ)
         # numpy's BLAS would start a thread per core in every Python step, and none of them multiplies matrices.
         environment["OPENBLAS_NUM_THREADS"] = "1"
+        # glibc would raise these by itself, and keep hundreds of megabytes after a burst of large requests.
+        environment = {"MALLOC_MMAP_THRESHOLD_": "4000000", "MALLOC_TRIM_THRESHOLD_": "8000000"} | environment
         if not self.embedded:
             return [str(self.binary)], environment
 
