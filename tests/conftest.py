@@ -75,6 +75,8 @@ def tiny_dino(tmp_path_factory):
 
 @pytest.fixture
 def grid_family():
+    import fsod_deploy.cli.finetune  # noqa: F401  (its help would go on naming this family's parts)
+
     from fsod_deploy.models.catalog import FAMILIES
     from tests.toy_family import GRID
 

@@ -136,11 +136,11 @@ def test_a_run_without_its_images_is_checked_on_generated_ones(train, workbench,
 def _spoil_graph(monkeypatch, method, parameter):
     original = getattr(_graphs.GraphWriter, method)
 
-    def spoiled(self, path):
+    def spoiled(self, path, floats):
         tensor = self._network.get_parameter(parameter)
         saved = tensor.clone()
         tensor += 0.5
-        original(self, path)
+        original(self, path, floats)
         tensor.copy_(saved)
 
     monkeypatch.setattr(_graphs.GraphWriter, method, spoiled)

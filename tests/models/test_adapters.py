@@ -31,6 +31,8 @@ def test_a_run_stores_only_adapters_of_its_trunk_and_loads_them_folded(
     family, bf16, train, workbench, tmp_path, monkeypatch
 ):
     settings = {"steps": 2, "shots": 1} | (small_detic(tmp_path) if family == "detic" else {})
+    if family == "detic" and bf16:  # most processors emulate its convolutions, very slowly
+        settings |= {"size": "32x32", "batch_size": 1, "training_proposals": 4, "sampled_boxes": 4}
     image, seen, write = workbench.parent / "images" / "test-00.jpg", {}, finetuning.write_outcome
 
     def spy(context, path, outcome):
