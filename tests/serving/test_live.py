@@ -139,3 +139,13 @@ def test_a_task_whose_config_is_copied_in_first_is_served_once_it_is_whole(live,
     for step in (record.steps.head, record.steps.postprocess):
         (tmp_path / "other" / step).rename(repository / step)
     assert eventually(lambda: "late" in server.tasks)
+
+
+def test_a_run_of_changes_does_not_use_up_the_slots(tmp_path, monkeypatch):
+    monkeypatch.setattr("fsod_deploy.serving.server.model_manager._LINGER_SECONDS", 1)
+    monkeypatch.setattr("fsod_deploy.serving.server.triton._SPARE_SLOTS", 7)
+    export_toy(tmp_path)
+    with free_server(tmp_path, live=True, device="cpu") as server:
+        for _ in range(9):
+            export_toy(tmp_path)
+            fsod_deploy.load_version(tmp_path, servers=server.http_url)

@@ -1,6 +1,7 @@
 """Which version of each task a server runs, and bringing that in line with the repository while it serves."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -39,8 +40,7 @@ class ModelManager:
         self._failures: dict[str, Failure] = {}
         self._tried: dict[str, int] = {}  # by task: `_bytes_of` it at the last try
         self._tried_again: set[tuple[str, int]] = set()  # tasks and stamps
-        self._leaving: list[StagedVersion] = []
-        self._left_at = 0.0
+        self._leaving: dict[StagedVersion, float] = {}  # when each may be freed
         self._revision = 0
         for name, placed in self.serving.items():
             staging.publish(name, placed.ensemble)
@@ -65,11 +65,11 @@ class ModelManager:
             raise lost.popitem()[1]
         for name, reason in lost.items():
             log.warning("%s is no longer served. %s", name, reason)
-            self._leaving.append(self.serving.pop(name))
+            self._leave(self.serving.pop(name))
             self._seen[name] = 0
         for placed in self._leaving:
             self._staging.release(placed)
-        self._leaving = []
+        self._leaving = {}
         for name, failure in self._failures.items():
             if (name, failure.stamp) not in self._tried_again:
                 self._tried_again.add((name, failure.stamp))
@@ -164,14 +164,15 @@ class ModelManager:
             control.unload(_TRIAL)
 
     def _leave(self, placed: StagedVersion) -> None:
-        self._leaving.append(placed)
-        self._left_at = time.monotonic()
+        self._leaving[placed] = math.inf
 
     def _sweep(self, control: HttpTransport) -> None:
-        if self._leaving and control.unloading():
-            self._left_at = time.monotonic()
-        if self._leaving and time.monotonic() - self._left_at > _LINGER_SECONDS:
-            gone, self._leaving = self._leaving, []
+        """Each version has its own time, or a run of changes would keep them all."""
+        if math.inf in self._leaving.values() and not control.unloading():
+            soon = time.monotonic() + _LINGER_SECONDS
+            self._leaving = {placed: min(due, soon) for placed, due in self._leaving.items()}
+        if gone := [placed for placed, due in self._leaving.items() if due < time.monotonic()]:
+            self._leaving = {placed: due for placed, due in self._leaving.items() if placed not in gone}
             self._discard(gone, control)
 
     def _discard(self, gone: Sequence[StagedVersion], control: HttpTransport) -> None:
