@@ -105,6 +105,7 @@ def test_a_version_that_fails_to_load_leaves_the_old_one_serving(live):
 def test_nobody_else_controls_a_live_server_and_it_outlives_its_last_task(tmp_path):
     export_toy(tmp_path)
     with free_server(tmp_path, live=True, device="cpu") as server:
+        at_first = server.pid
         assert urllib3.request("POST", f"{server.http_url}/v2/repository/models/toy/unload", json={}).status == 403
         with (
             grpc.InferenceServerClient(server.grpc_url[7:]) as client,
@@ -121,6 +122,7 @@ def test_nobody_else_controls_a_live_server_and_it_outlives_its_last_task(tmp_pa
         assert run_cli("load", tmp_path, "--server", server.http_url).exit_code == 0
         with fsod_deploy.load_tasks(server.grpc_url) as group:
             assert group.predict(halves())["toy"].labels[0] == "again"
+        assert server.pid == at_first  # the end of an unloaded step is no death
 
 
 def test_a_server_that_is_not_live_is_refused_before_anything_changes(server, repository):

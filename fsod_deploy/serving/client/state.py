@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from ...errors import FsodError
 from ...runtime import ALL_TASKS, CONFIG_FILE, STATE_PARAMETER, TaskRecord
-from .transport import Refused, Transport
+from .transport import Refused, Transport, Unreachable
 
 _WAIT_SECONDS = 300
 
@@ -73,7 +74,10 @@ def await_removal(transport: Transport, url: str, name: str) -> None:
 
 def _await(transport: Transport, url: str, done: Callable[[State], bool]) -> None:
     deadline = time.monotonic() + _WAIT_SECONDS
-    while not done(read_state(transport) or State(heads={}, failures={})):
+    through_a_restart = Retrying(
+        retry=retry_if_exception_type(Unreachable), stop=stop_after_delay(60), wait=wait_fixed(0.2), reraise=True
+    )
+    while not done(through_a_restart(read_state, transport) or State(heads={}, failures={})):
         if time.monotonic() > deadline:
             raise FsodError(f"{url} has not followed within {_WAIT_SECONDS} s. Check that it serves this repository.")
         time.sleep(0.2)

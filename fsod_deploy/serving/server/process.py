@@ -1,6 +1,7 @@
 """The `tritonserver` process: its ports, its folder, its log and its end."""
 
 import errno
+import math
 import os
 import re
 import shlex
@@ -25,6 +26,7 @@ from ..front.upstream import Address
 KEY = "fsod-deploy-control"
 # Log lines after which Triton will never be ready, though it may not exit.
 _LOAD_FAILURE = re.compile(r"(failed to load '|Poll failed for model|\S+: error while loading shared).*\n")
+_COLLECTED_SECONDS = 5
 # Its input ends when this process does, even by SIGKILL. It then clears away what `kill` and `scratch_folder` would.
 _REAPER = 'read -r _; kill -s KILL -- "-$1"; sleep 1; rm -rf -- /dev/shm/"$2"* "$3"'
 
@@ -46,6 +48,7 @@ class TritonProcess:
         self._secret, self._shared_memory = secret, shared_memory
         self._log = scratch / "triton.log"
         self._steps: dict[psutil.Process, str] = {}  # the model that each runs
+        self._ended: dict[psutil.Process, float] = {}  # since when
         with self._log.open("wb") as output:
             # In a process group of its own, Ctrl-C does not reach the steps before Triton has drained them.
             self.process = subprocess.Popen(
@@ -66,20 +69,31 @@ class TritonProcess:
         return closing(HttpTransport("http", self.address.host, self.address.http, settings))
 
     def note_steps(self, needed: Collection[str] = ()) -> None:
-        """Learn of new step processes, while they still show their model. Forget those that were unloaded."""
-        steps = {each: model for each, model in self._steps.items() if model in needed or each.is_running()}
+        """Learn of new step processes, while they still show their model, and of those that have ended."""
+        running = {model for each, model in self._steps.items() if _is_alive(each)}
+        steps = {
+            each: model
+            for each, model in self._steps.items()
+            if each.is_running() or (model in needed and model not in running)
+        }
         with suppress(psutil.Error):
             for child in set(psutil.Process(self.process.pid).children()) - steps.keys():
-                if model := STEP_NAME.search(" ".join(child.cmdline())):
-                    steps[child] = model[0]
+                if name := STEP_NAME.search(" ".join(child.cmdline())):
+                    steps[child] = name[0]
         self._steps = steps
+        self._ended = {each: self._ended.get(each, time.monotonic()) for each in steps if not _is_alive(each)}
 
     def death(self, needed: Collection[str]) -> str | None:
-        """What has died: Triton, or the process of one of the `needed` models."""
+        """What has died: Triton, or a process of one of the `needed` models.
+
+        Triton also ends processes itself, as when it loads a model anew. It then has another, and collects the old one.
+        """
         if (status := self.process.poll()) is not None:
             return f"Triton stopped with status {status}.\n{self.log_tail()}"
-        dead = (model for each, model in self._steps.items() if model in needed and not _is_alive(each))
-        return next((f"The process of the step {model} died." for model in dead), None)
+        steps, long_ago = self._steps, time.monotonic() - _COLLECTED_SECONDS
+        dead = set(steps.values()) - {model for each, model in steps.items() if _is_alive(each)}
+        dead |= {model for each, model in steps.items() if self._ended.get(each, math.inf) < long_ago}
+        return next((f"The process of the step {model} died." for model in dead if model in needed), None)
 
     def wait_until(self, is_ready: Callable[[], bool], seconds: float, what: object) -> None:
         deadline = time.monotonic() + seconds
