@@ -9,7 +9,7 @@ import os
 import re
 from functools import cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from google.protobuf import text_format
 from pydantic import AfterValidator, BaseModel, Field, ValidationError
@@ -140,16 +140,38 @@ def read_task(folder: Path) -> TaskRecord | None:
     return record.model_copy(update={"name": name})
 
 
-def _survey(repository: Path) -> tuple[list[TaskRecord], dict[str, FsodError]]:
-    """The tasks that can be read, and by name why the others cannot."""
-    tasks, unreadable = [], {}
+class _Survey(NamedTuple):
+    """One reading of a repository's configs."""
+
+    repository: Path
+    tasks: list[TaskRecord]
+    unreadable: dict[str, FsodError]  # by name: why
+
+    @property
+    def names(self) -> list[str]:
+        return sorted([*(task.name for task in self.tasks), *self.unreadable])
+
+    def listed(self) -> list[TaskRecord]:
+        for name, error in self.unreadable.items():
+            _warn_once(f"The task {name} is left out. {error}")
+        return self.tasks
+
+    def required(self) -> list[TaskRecord]:
+        if self.tasks:
+            return self.listed()
+        empty = FsodError(f"{self.repository} holds no exported task. Make one with: fsod-deploy export RUN --out REPO")
+        raise next(iter(self.unreadable.values()), empty)
+
+
+def _survey(repository: Path) -> _Survey:
+    survey = _Survey(repository, [], {})
     for folder in sorted(repository.glob("[!.]*")) if repository.is_dir() else []:
         try:
             if task := read_task(folder):
-                tasks.append(task)
+                survey.tasks.append(task)
         except FsodError as error:
-            unreadable[folder.name] = error
-    return tasks, unreadable
+            survey.unreadable[folder.name] = error
+    return survey
 
 
 @cache
@@ -159,18 +181,11 @@ def _warn_once(message: str) -> None:
 
 def list_tasks(repository: Path) -> list[TaskRecord]:
     """The current version of every task, by name. One that cannot be read is named and left out."""
-    tasks, unreadable = _survey(repository)
-    for name, error in unreadable.items():
-        _warn_once(f"The task {name} is left out. {error}")
-    return tasks
+    return _survey(repository).listed()
 
 
 def require_tasks(repository: Path) -> list[TaskRecord]:
-    tasks, unreadable = _survey(repository)
-    if tasks:
-        return list_tasks(repository) if unreadable else tasks
-    empty = FsodError(f"{repository} holds no exported task. Make one with: fsod-deploy export RUN --out REPO")
-    raise next(iter(unreadable.values()), empty)
+    return _survey(repository).required()
 
 
 def steps_named_in(task: Path) -> set[str]:
@@ -181,7 +196,7 @@ def steps_named_in(task: Path) -> set[str]:
 
 def steps_in_use(repository: Path, but: str | None = None) -> set[str]:
     """Those of every task's current version. A task that cannot be read may be at any of its versions."""
-    tasks, unreadable = _survey(repository)
+    _, tasks, unreadable = _survey(repository)
     used = {name for task in tasks if task.name != but for name in task.steps.names}
     return used.union(*(steps_named_in(repository / name) for name in unreadable if name != but))
 
@@ -190,21 +205,17 @@ def find_task(path: Path) -> tuple[Path, TaskRecord]:
     """The repository and the task behind REPO/TASK, or behind REPO if it has one task."""
     if record := read_task(path):
         return path.resolve().parent, record
-    names = _task_names(path)
-    if not names and (siblings := _task_names(path.parent)):
+    survey = _survey(path)
+    names = survey.names
+    if not names and (siblings := _survey(path.parent).names):
         raise FsodError(f"{path.parent} has no task {path.name!r}. Choose one of: {', '.join(siblings)}.")
     if len(names) > 1:
         raise FsodError(f"{path} has several tasks: {', '.join(names)}. Name one, as in {path / names[0]}.")
-    return path, require_tasks(path)[0]
-
-
-def _task_names(repository: Path) -> list[str]:
-    tasks, unreadable = _survey(repository)
-    return sorted([*(task.name for task in tasks), *unreadable])
+    return path, survey.required()[0]
 
 
 def holds_tasks(repository: Path) -> bool:
-    return bool(_task_names(repository))
+    return bool(_survey(repository).names)
 
 
 def list_versions(task: Path) -> dict[int, TaskRecord]:
