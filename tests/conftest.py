@@ -75,14 +75,10 @@ def tiny_dino(tmp_path_factory):
 
 @pytest.fixture
 def grid_family():
-    import fsod_deploy.cli.finetune  # noqa: F401  (its help would go on naming this family's parts)
+    from tests.toy_family import registered
 
-    from fsod_deploy.models.catalog import FAMILIES
-    from tests.toy_family import GRID
-
-    FAMILIES.append(GRID)
-    yield
-    FAMILIES.remove(GRID)
+    with registered():
+        yield
 
 
 @pytest.fixture(scope="session")

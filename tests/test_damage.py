@@ -11,13 +11,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fsod_deploy as fd
-from fsod_deploy.models.catalog import FAMILIES, build_network
+from fsod_deploy.models.catalog import build_network
 from fsod_deploy.runs.feature_cache import FeatureCache
 from fsod_deploy.runtime.preprocessing import preprocess
 from fsod_deploy.training import checkpoints, losses
 from fsod_deploy.training.checkpoints import Checkpoints
 from tests.data.support import logged
-from tests.toy_family import GRID, GridSpec, squares
+from tests.toy_family import GridSpec, registered, squares
 from tests.training.support import same_tensors, stored, tensors
 
 
@@ -63,9 +63,8 @@ def damaged(path, damage):
 
 @pytest.fixture(scope="module", autouse=True)
 def grid():
-    FAMILIES.append(GRID)
-    yield
-    FAMILIES.remove(GRID)
+    with registered():
+        yield
 
 
 @pytest.fixture(scope="module")

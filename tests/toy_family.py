@@ -1,6 +1,7 @@
 """A whole model family in one file: colour features on a grid, and one square box per cell."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import nn
 from torchvision.ops import box_iou
 
+from fsod_deploy.models.catalog import FAMILIES
 from fsod_deploy.models.family import Download, ModelFamily, Setting
 from fsod_deploy.models.interface import BaseWeights, Head, Loss, Network, Predictions, Trunk
 from fsod_deploy.models.spec import NetworkSpec
@@ -112,3 +114,12 @@ def squares(folder, names=("red", "green")):
     categories = [{"id": number, "name": name} for number, name in enumerate(names, 1)]
     (folder / "labels.json").write_text(json.dumps({"images": images, "categories": categories, "annotations": boxes}))
     return folder / "labels.json"
+
+
+@contextmanager
+def registered():
+    import fsod_deploy.cli.finetune  # noqa: F401  (its help would go on naming this family's parts)
+
+    FAMILIES.append(GRID)
+    yield
+    FAMILIES.remove(GRID)
