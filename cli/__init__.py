@@ -25,6 +25,7 @@ _COMMANDS = (
     "serve",
     "predict",
     "evaluate",
+    "prelabel",
     "benchmark",
     "study",
     "tasks",

@@ -103,6 +103,8 @@ def _choices(metrics: Mapping[str, Any]) -> Iterator[str]:
     if (look := metrics.get("second_look")) and look["gain"] is not None:
         verdict = "is taken" if look["kept"] else "is left out"
         yield f"A second look {verdict}: held-out AP {look['gain']:+.1f}, for {look['gigaflops']:.0f} GFLOP."
+    if side := metrics.get("slice"):
+        yield f"It detects on slices of {side} pixels, here and when served. Costs are for one slice."
     if cost := metrics.get("gigaflops"):
         default = metrics.get("default_gigaflops")
         ratio = f", {cost / default:.1f} times the default's" if default else ""

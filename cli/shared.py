@@ -20,6 +20,12 @@ PLACE = click.Path(readable=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 images_option = click.option("--images", type=PATH, metavar="DIR", help="Where DATA's images are, if not beside it.")
+slice_option = click.option(
+    "--slice",
+    type=click.IntRange(min=0),
+    metavar="PIXELS",
+    help="Also look at overlapping squares of this side, for small objects; 0 for none. [default: the run's own]",
+)
 precision_option = click.option(
     "--precision",
     type=click.Choice(["fp32", "fp16", "bf16"]),

@@ -39,6 +39,7 @@ _OPTIONS = (
     ),
     click.option("--steps", type=click.IntRange(min=0), metavar="N", help="Training steps; 0 gives zero-shot."),
     click.option("--size", metavar="HxW", help="The canvas. [default: the model's own]"),
+    click.option("--slice", metavar="PIXELS|auto", help="Train and detect on squares of this side, for small objects."),
     click.option(
         "--val",
         metavar="DATA|rest",

@@ -13,6 +13,7 @@ from .api import load_tasks as load_tasks
 from .api import load_version as load_version
 from .api import manifests as manifests
 from .api import predict as predict
+from .api import prelabel as prelabel
 from .api import rebuild as rebuild
 from .api import remove as remove
 from .api import rollback as rollback
@@ -25,11 +26,13 @@ from .errors import BusyError as BusyError
 from .errors import FsodError as FsodError
 from .errors import ImageError as ImageError
 from .errors import ParityError as ParityError
+from .errors import VideoError as VideoError
 from .evaluation import Metrics as Metrics
 from .runs import Run as Run
 from .runtime import Detection as Detection
 from .runtime import Detections as Detections
 from .runtime import Detector as Detector
+from .runtime import Frame as Frame
 from .runtime import TaskGroup as TaskGroup
 from .serving import Connection as Connection
 from .serving import Server as Server

@@ -11,6 +11,7 @@ from .finetuning import finetune as finetune
 from .finetuning import study as study
 from .prediction import Prediction as Prediction
 from .prediction import predict as predict
+from .prelabelling import prelabel as prelabel
 from .scoring import evaluate as evaluate
 from .storage import CACHE_KINDS as CACHE_KINDS
 from .storage import cache as cache

@@ -1,3 +1,7 @@
+from .combining import combine as combine
+from .combining import from_names as from_names
+from .crops import holds_crops as holds_crops
+from .crops import read_crops as read_crops
 from .dataset import Dataset as Dataset
 from .files.documents import YAML_NULLS as YAML_NULLS
 from .files.documents import first_fault as first_fault
@@ -31,6 +35,8 @@ from .overlap import without_trained as without_trained
 from .problems import listed as listed
 from .sample import Sample as Sample
 from .sample import joined as joined
+from .slices import Slicer as Slicer
+from .slices import suggested_slice as suggested_slice
 from .splits import Labels as Labels
 from .splits import class_indices as class_indices
 from .splits import draw_split as draw_split

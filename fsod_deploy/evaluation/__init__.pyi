@@ -1,6 +1,8 @@
 from .average_precision import Protocol as Protocol
 from .average_precision import check_scorable as check_scorable
 from .average_precision import score as score
+from .comparison import Comparison as Comparison
+from .comparison import compare as compare
 from .diagnosis import Recall as Recall
 from .drawing import drawing_paths as drawing_paths
 from .drawing import save_drawing as save_drawing

@@ -1,18 +1,20 @@
 """All that an export is asked to do, read and checked before torch is even imported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast, get_args
 
-from ..data import Dataset, read_dataset
+from ..data import Dataset, Slicer, read_dataset
 from ..errors import FsodError
 from ..evaluation import as_trained, check_scorable
-from ..runs import Manifest, read_manifest
+from ..runs import SPLIT, Manifest, check_record, read_manifest
 from ..runtime import Precision
+from ..scratch import temporary_folder
 from .backends.interface import Backend, Exported
 from .backends.table import find_backend
 
 _USUAL_BATCH, _LARGEST_BATCH = 8, 256
+_MOST_OWN_SLICES = 48
 # Attention weights of one layer and batch: 2 GB in FP32, and the most that TensorRT takes in one tensor.
 _USUAL_ELEMENTS, _MOST_ELEMENTS = 2**29, 2**31 - 1
 
@@ -28,6 +30,7 @@ class Request:
     max_batch: int | None
     proposals: int | None
     device: str | None
+    own_images: tuple[Path, ...] = ()  # those of the run's that are still there
 
 
 def export_run(
@@ -67,7 +70,26 @@ def export_run(
             )
     request = Request(run, manifest, out, name, cast(Precision, precision), dataset, max_batch, proposals, device)
     backend.check(request)
-    return backend.write(request)
+    shots = _shots(run)
+    if not (side := manifest.decoding.slice):
+        return backend.write(replace(request, own_images=_paths(shots)))
+    with temporary_folder("slices") as folder:  # the graphs are calibrated and checked on what they will see
+        slicer = Slicer(side, folder)
+        own = _paths(shots and slicer.slices(shots, "train", _MOST_OWN_SLICES))
+        return backend.write(replace(request, own_images=own, check=dataset and slicer.slices(dataset, "score")))
+
+
+def _shots(run: Path) -> Dataset | None:
+    check_record(run / SPLIT)
+    try:
+        shots = read_dataset(run / SPLIT, need_images=False)
+    except FsodError:
+        return None
+    return replace(shots, samples=tuple(sample for sample in shots.samples if sample.path.is_file()))
+
+
+def _paths(dataset: Dataset | None) -> tuple[Path, ...]:
+    return tuple(sample.path for sample in dataset.samples) if dataset else ()
 
 
 def max_batch_for(elements: int, asked: int | None, *, compiled: bool) -> int:

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from copy import copy
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -61,6 +63,7 @@ class ExportedGroup(TaskGroup):
         records = {task.name: task for task in require_tasks(repository)}
         self._records = {name: records[name] for name in choose_tasks(records, names, repository)}
         self.classes = {name: record.decoding.classes for name, record in self._records.items()}
+        self.decodings = {name: record.decoding for name, record in self._records.items()}
         self._graphs: dict[str, Session] = {}
         with ExitStack() as sessions:
             for record in self._records.values():
@@ -82,6 +85,14 @@ class ExportedGroup(TaskGroup):
                     outputs = self._graphs[record.steps.head].run(inputs | features)
                     (found[record.name],) = _finished(outputs, prepared, record, threshold)
         return {name: found[name] for name in self._records}
+
+    def only(self, names: Sequence[str]) -> Self:
+        """Some of its tasks, on the same sessions."""
+        some = copy(self)
+        some._records = {name: self._records[name] for name in names}
+        some.classes = {name: self.classes[name] for name in names}
+        some.decodings = {name: self.decodings[name] for name in names}
+        return some
 
     def close(self) -> None:
         self._sessions.close()

@@ -19,6 +19,7 @@ from .detections import Detections
 # A head's outputs, per image: its K best (box, class) pairs, best first, as boxes [K, 4] on the canvas,
 # scores [K] and classes [K]; and a flag [1], which is 0 if the trunk's NMS ran out of rounds.
 CANDIDATE_NAMES = ("candidate_boxes", "candidate_scores", "candidate_classes", "candidates_settled")
+MAX_SLICED_DETECTIONS = 2000
 NMS_NOT_CONVERGED = (
     "The proposal NMS did not converge on this image, so no exact answer exists. "
     "Raise nms_rounds in the recipe, then fine-tune and export again."
@@ -37,6 +38,12 @@ class Decoding:
     # Whether NMS also runs across classes, at any threshold but 0, and the pairs of classes that it spares.
     one_label: bool = False
     overlapping: tuple[tuple[int, int], ...] = ()
+    slice: int | None = None  # the side of the slices that it was trained on, and so detects on
+
+    @property
+    def most_detections(self) -> int:
+        """In an answer, which may come from many passes."""
+        return max(self.max_detections, MAX_SLICED_DETECTIONS) if self.slice else self.max_detections
 
 
 def parse_threshold(value: object) -> float:

@@ -11,7 +11,16 @@ PREPROCESS_REVISION = 2
 _LIBRARY = {
     "": ("errors",),
     "data": ("deep_images", "images"),
-    "runtime": ("admission", "detections", "postprocessing", "preprocessing", "sent_images", "step_support"),
+    "runtime": (
+        "admission",
+        "detections",
+        "postprocessing",
+        "preprocessing",
+        "sent_images",
+        "slicing",
+        "slicing_step",
+        "step_support",
+    ),
 }
 
 

@@ -6,7 +6,7 @@ described by SLOT.json in a folder, and has it use the tensor `original_size.SLO
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from .postprocessing import CANDIDATE_NAMES, Decoding, parse_threshold, postproc
 SLOTTED = "original_size."
 # To stop, `serve` makes this file beside the slots, and sends a request with this parameter. No later one is let in.
 LAST = "last"
+# From a request and the detections of one pass over each of its images, to their answers.
+Further = Callable[[Any, list[Detections]], list[Detections]]
 
 
 def parameter(args: Mapping[str, str], name: str) -> Any:
@@ -61,7 +63,9 @@ class Postprocessor:
         self._triton = triton
         self._found = Counters(triton, step, "fsod_detections_total", "Detections returned") if counting else None
 
-    def answer(self, request: Any, tensors: Mapping[str, Any], decoding: Decoding, task: str) -> Any:
+    def answer(
+        self, request: Any, tensors: Mapping[str, Any], decoding: Decoding, task: str, further: Further | None = None
+    ) -> Any:
         """`tensors` are the candidates, `size` and `original_size`."""
         triton, found = self._triton, []
         sizes = zip(tensors["size"].tolist(), tensors["original_size"].tolist(), strict=True)
@@ -69,12 +73,13 @@ class Postprocessor:
             for row, (size, original) in enumerate(sizes):
                 candidates = {name: tensors[name][row] for name in CANDIDATE_NAMES}
                 found.append(postprocess(candidates, Size(*size), Size(*original), decoding, threshold_of(request)))
+            found = further(request, found) if further else found
         except FsodError as error:
             return triton.InferenceResponse(error=triton.TritonError(str(error)))
         if self._found:
             for label, count in Counter(label for detections in found for label in detections.labels).items():
                 self._found.add(count, {"task": task, "class": label})
-        outputs = _padded(found, decoding.max_detections)
+        outputs = _padded(found, decoding.most_detections)
         return triton.InferenceResponse([triton.Tensor(name, array) for name, array in outputs.items()])
 
 

@@ -25,7 +25,7 @@ from ..evaluation import (
 from ..models import family_of
 from ..progress import log
 from ..runs import REPORT, Manifest, Run, check_destination, copy_run, read_manifest
-from ..runtime import Detections, one_label_each
+from ..runtime import Detections, one_label_each, with_slices
 
 
 def calibrate_run(
@@ -81,7 +81,7 @@ def _held_out(dataset: Dataset, shots: Dataset, run: Path) -> Dataset:
 def _detect(run: Path, dataset: Dataset, device: str | None) -> list[Detections]:
     from ..runs import open_run
 
-    with open_run(run, device, cached=True) as detector:
+    with with_slices(open_run(run, device, cached=True), None) as detector:
         return detect_all(detector, dataset)
 
 

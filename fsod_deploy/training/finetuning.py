@@ -27,6 +27,7 @@ from .search import advice
 from .second_look.trial import try_second_look
 from .selection import ZERO_SHOT, Selection, train_and_select
 from .self_training import last_stage, train_in_stages
+from .slicing import on_slices
 from .state import load_state, state_of
 from .trainer import Trainer
 
@@ -37,8 +38,8 @@ _PLENTY = 3
 def finetune(job: Job) -> Run:
     if job.devices and job.devices > 1 and job.recipe.steps and not under_torchrun():
         return launch(job, job.devices)
-    with joined(job.device, job.devices) as (comm, device):
-        context = Context(job, comm, device)
+    with joined(job.device, job.devices) as (comm, device), on_slices(job) as sliced:
+        context = Context(sliced, comm, device)
         with torch.enable_grad(), true_float32(device):  # whatever the calling program has set
             outcome = _train(context)
         return comm.on_main(lambda: write_outcome(context, job.out, outcome))

@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..data import (
     Dataset,
     Sample,
+    Slicer,
     choose_subset,
     draw_split,
     find_subsets,
@@ -28,6 +29,14 @@ from .fast.points import Timer
 from .recipe import REST, Recipe, make_recipe, read_settings, with_current_keys
 
 
+class Sliced(NamedTuple):
+    """How a job's images were sliced, and its labels before that."""
+
+    slicer: Slicer
+    shots: Dataset
+    validation: Dataset | None
+
+
 @dataclass(frozen=True)
 class Job:
     settings: Mapping[str, Any]  # what the user gave
@@ -40,6 +49,7 @@ class Job:
     devices: int | None = None  # processes to train in; None leaves that to torchrun
     unlabelled: tuple[Sample, ...] = ()
     timer: Timer | None = None  # for a recipe that cuts. Exporting lies above training, so the caller lends it.
+    sliced: Sliced | None = None
 
 
 def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,6 +68,7 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
             "candidates": earlier.candidates,
             "nms_iou": earlier.decoding.nms_iou,
             "max_detections": earlier.decoding.max_detections,
+            **({"slice": earlier.decoding.slice} if earlier.decoding.slice else {}),
         } | settings
     make_recipe(settings, where)
     return settings

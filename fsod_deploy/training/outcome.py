@@ -26,6 +26,7 @@ from .completion.labels import Labels
 from .context import Context
 from .loop import LossHistory
 from .selection import ZERO_SHOT, Selection
+from .slicing import ON_SLICES, found_in_originals, slice_advice
 from .state import trained_parameters
 from .trainer import Trainer
 
@@ -95,11 +96,19 @@ def with_selection(outcome: Outcome, selection: Selection, labels: Labels) -> Ou
 
 def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
     trainer, decoding, measured = outcome.trainer, outcome.decoding, outcome.measured
+    if measured and (sliced := context.job.sliced) and is_run(earlier := Path(trainer.recipe.weights or "-")):
+        measured = replace(measured, seen=count_seen(sliced.validation or sliced.shots, read_trained(earlier), earlier))
     thresholds = dict(zip(decoding.classes, decoding.thresholds, strict=True))
     expected = unmeasured(decoding.classes)
     if measured and not measured.seen:
         expected = expected_on(measured.dataset, measured.detections, thresholds, measured.source, measured.estimate)
+    split, found = context.job.shots, outcome.found
+    if sliced := context.job.sliced:
+        split, found = sliced.shots, found and found_in_originals(found, sliced.slicer)
+        decoding = replace(decoding, slice=sliced.slicer.side)
+        expected = replace(expected, basis=expected.basis + ON_SLICES * bool(measured and not measured.seen))
     metrics = outcome.metrics | {"thresholds": thresholds} | expected.to_json()
+    metrics |= {"slice": decoding.slice} if sliced else {"advice": hint} if (hint := slice_advice(context.job)) else {}
     documents = {"metrics": metrics, "negatives": outcome.negatives, "losses": {"trainings": outcome.losses}}
     write_run(
         path,
@@ -109,8 +118,8 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
         | trainer.start.inherited,
         settings=trainer.recipe.to_json(),
         decoding=decoding,
-        split=context.job.shots,
-        documents=documents | ({"found": outcome.found} if outcome.found else {}),
+        split=split,
+        documents=documents | ({"found": found} if found else {}),
         overwrite=context.job.overwrite,
         second_look=outcome.second_look,
     )

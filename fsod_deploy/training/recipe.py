@@ -5,7 +5,7 @@ import os
 import re
 import reprlib
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
@@ -72,6 +72,7 @@ class Recipe(BaseModel):
     prompts: dict[str, Texts] = {}
     classifier: ClassifierKind = "text"
     size: Annotated[Size, Sides()] | None = None
+    slice: Annotated[int, Field(ge=32)] | Literal[0, "auto"] | None = None
     adapter_rank: int = Field(16, ge=1, le=256)
     crop_encoder: Text | None = None
     second_look: int = Field(0, ge=0, le=256)
@@ -142,6 +143,14 @@ class Recipe(BaseModel):
         if name not in model_names():
             raise ValueError(f"choose from {', '.join(model_names())}")
         return name
+
+    @field_validator("slice", mode="wrap")
+    @classmethod
+    def _possible_slice(cls, value: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(0 if value == "0" else value)
+        except ValidationError:
+            raise ValueError("give the side in pixels, at least 32, or auto, or 0 for none") from None
 
     @field_validator("size")
     @classmethod

@@ -18,6 +18,13 @@ def python_config(signature: Signature, max_batch: int, settings: Canvas | Decod
     return config
 
 
+def call_graphs(last_step: ModelConfig, canvas: Canvas, graphs: Mapping[str, Signature]) -> None:
+    """Tell the last step of a task that slices how to run the trunk and the head, given in that order by name."""
+    calls = [{"model": name, "inputs": list(one.inputs), "outputs": list(one.outputs)} for name, one in graphs.items()]
+    last_step.parameters["graphs"].string_value = json.dumps(calls)
+    last_step.parameters["canvas"].string_value = json.dumps(dataclasses.asdict(canvas))
+
+
 def ensemble_config(record: TaskRecord, signatures: Mapping[str, Signature]) -> ModelConfig:
     """Connect the steps, given in order. Each input comes from the latest earlier step with an output of its name."""
     config = filled_config("ensemble", Signature({}, signatures["postprocess"].outputs), record.max_batch)
@@ -31,7 +38,7 @@ def ensemble_config(record: TaskRecord, signatures: Mapping[str, Signature]) -> 
             model_name=getattr(record.steps, role), model_version=1
         )
         for name, tensor in signature.inputs.items():
-            if role == "preprocess":
+            if name in signatures["preprocess"].inputs:
                 step.input_map[name] = name
                 continue
             source, given = sources.get(name, ("", None))

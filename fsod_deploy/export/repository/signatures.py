@@ -33,17 +33,18 @@ class Signature(NamedTuple):
     outputs: Tensors
 
 
+_IMAGE = {"image": Tensor(TYPE_STRING, (1,))}
 _SIZES = {"size": Tensor(TYPE_INT32, (2,)), "original_size": Tensor(TYPE_INT32, (2,))}
 
 
 def preprocess_signature(canvas: Canvas) -> Signature:
     pixels = Tensor(TYPE_UINT8, (*canvas.padded, 3))
-    return Signature({"image": Tensor(TYPE_STRING, (1,))}, {"pixels": pixels, **_SIZES})
+    return Signature(dict(_IMAGE), {"pixels": pixels, **_SIZES})
 
 
 def postprocess_signature(head: Signature, decoding: Decoding) -> Signature:
     scores = head.outputs.get("candidate_scores")
-    k, n = scores.dims[0] if scores else 0, decoding.max_detections
+    k, n = scores.dims[0] if scores else 0, decoding.most_detections
     candidates = [Tensor(TYPE_FP32, (k, 4)), Tensor(TYPE_FP32, (k,)), Tensor(TYPE_INT32, (k,)), Tensor(TYPE_FP32, (1,))]
     outputs = {
         "boxes": Tensor(TYPE_FP32, (n, 4)),
@@ -52,7 +53,8 @@ def postprocess_signature(head: Signature, decoding: Decoding) -> Signature:
         "labels": Tensor(TYPE_STRING, (n,)),
         "count": Tensor(TYPE_INT32, (1,)),
     }
-    return Signature(dict(zip(CANDIDATE_NAMES, candidates, strict=True)) | _SIZES, outputs)
+    inputs = dict(zip(CANDIDATE_NAMES, candidates, strict=True)) | _SIZES
+    return Signature(inputs | _IMAGE if decoding.slice else inputs, outputs)
 
 
 def config_signature(config: ModelConfig) -> Signature:

@@ -41,7 +41,7 @@ from ...runtime import (
 from ...scratch import temporary_folder
 from ..backends.interface import TritonBackend
 from ..backends.table import find_backend
-from .configs import ensemble_config, python_config
+from .configs import call_graphs, ensemble_config, python_config
 from .sharing import explain_unshared, shared_preprocess
 from .signatures import Signature, config_signature, postprocess_signature, preprocess_signature
 from .steps import python_step_files, step_name, write_graph_step
@@ -197,16 +197,21 @@ def stage_task(
             signatures["trunk"] = write_graph_step(scratch / "trunk", "trunk", write_trunk, max_batch, backend, device)
         signatures["head"] = write_graph_step(scratch / "head", "head", write_head, max_batch, backend, device)
 
-        signatures["postprocess"] = postprocess_signature(signatures["head"], decoding)
-        postprocess = python_step_files("postprocess", python_config(signatures["postprocess"], max_batch, decoding))
-        write_files(scratch / "postprocess", postprocess)
-
         version = max(least_version, _next_version(repository / name))
         head_hash = sha256_of(graph_path(scratch / "head"))
+        head_name = step_name("head", name, version, head_hash, built_for)
+
+        signatures["postprocess"] = postprocess_signature(signatures["head"], decoding)
+        last_step = python_config(signatures["postprocess"], max_batch, decoding)
+        if decoding.slice:
+            call_graphs(last_step, canvas, {trunk_name: signatures["trunk"], head_name: signatures["head"]})
+        postprocess = python_step_files("postprocess", last_step)
+        write_files(scratch / "postprocess", postprocess)
+
         steps = Steps(
             preprocess=shared_preprocess(repository, first_step, trunk_name) or step_name("preprocess", preprocess),
             trunk=trunk_name,
-            head=step_name("head", name, version, head_hash, built_for),
+            head=head_name,
             postprocess=step_name("postprocess", name, version, postprocess),
         )
         record = TaskRecord(

@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from copy import copy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -36,10 +37,13 @@ _MOST_PLAIN_PIXELS = 2_100_000
 
 
 class TritonDetector(Detector):
-    """`url` is http://host:port/TASK or grpc://host:port/TASK. TASK may be left out if the server has one."""
+    """`url` is http://host:port/TASK or grpc://host:port/TASK. TASK may be left out if the server has one.
 
-    def __init__(self, url: str, connection: Connection | None = None) -> None:
-        self._url = url
+    With `single`, the server makes one pass over an image, also for a task that slices.
+    """
+
+    def __init__(self, url: str, connection: Connection | None = None, *, single: bool = False) -> None:
+        self._url, self._single = url, single
         self._transport, name = connect(url, connection)
         with ExitStack() as on_failure:
             on_failure.enter_context(closing(self._transport))
@@ -62,9 +66,9 @@ class TritonDetector(Detector):
         raise FsodError(f"The server at {self._url} {problem}. End the address with one of: {', '.join(tasks)}.")
 
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
-        found = []
+        found, parameters = [], _parameters(threshold, self._single)
         for request in _requests(images):
-            outputs = _infer(self._transport, self._url, self.record.name, request, threshold, OUTPUTS)
+            outputs = _infer(self._transport, self._url, self.record.name, request, parameters, OUTPUTS)
             found += [_unpadded(outputs, row) for row in range(len(request))]
         return found
 
@@ -92,8 +96,10 @@ class TritonDetector(Detector):
 
 
 class TritonGroup(TaskGroup):
-    def __init__(self, url: str, names: Sequence[str] | None, connection: Connection | None) -> None:
-        self._url = url
+    def __init__(
+        self, url: str, names: Sequence[str] | None, connection: Connection | None, *, single: bool = False
+    ) -> None:
+        self._url, self._single = url, single
         self._transport, named = connect(url, connection)
         with ExitStack() as on_failure:
             on_failure.enter_context(closing(self._transport))
@@ -103,12 +109,21 @@ class TritonGroup(TaskGroup):
             if read_state(self._transport) is None:
                 raise FsodError(f"{url} has no model {ALL_TASKS}. Start it with: fsod-deploy serve REPO")
             self.classes = {name: tasks[name].decoding.classes for name in choose_tasks(tasks, names, url)}
+            self.decodings = {name: tasks[name].decoding for name in self.classes}
             on_failure.pop_all()
 
     def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]:
         wanted = [f"{task}/{name}" for task in self.classes for name in OUTPUTS]
-        outputs = _infer(self._transport, self._url, ALL_TASKS, next(_requests([image])), threshold, wanted)
+        parameters = _parameters(threshold, self._single)
+        outputs = _infer(self._transport, self._url, ALL_TASKS, next(_requests([image])), parameters, wanted)
         return {task: _unpadded({name: outputs[f"{task}/{name}"] for name in OUTPUTS}, 0) for task in self.classes}
+
+    def only(self, names: Sequence[str]) -> Self:
+        """Some of its tasks, on the same connection."""
+        some = copy(self)
+        some.classes = {name: self.classes[name] for name in names}
+        some.decodings = {name: self.decodings[name] for name in names}
+        return some
 
     def close(self) -> None:
         self._transport.close()
@@ -132,16 +147,19 @@ def _requests(images: Sequence[ImageSource]) -> Iterator[list[_Sent]]:
     yield request
 
 
+def _parameters(threshold: float | None, single: bool) -> dict[str, str]:
+    return ({} if threshold is None else {"threshold": repr(threshold)}) | ({"slices": "no"} if single else {})
+
+
 def _infer(
     transport: Transport,
     url: str,
     model: str,
     images: Sequence[_Sent],
-    threshold: float | None,
+    parameters: dict[str, str],
     outputs: Sequence[str],
 ) -> Arrays:
     encoded = [image.content for image in images]
-    parameters = {} if threshold is None else {"threshold": repr(threshold)}
     try:
         return transport.infer(model, np.array(encoded, object)[:, None], parameters, outputs)
     except Refused as error:

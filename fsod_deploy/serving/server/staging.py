@@ -87,12 +87,15 @@ class StagingRepository:
         set_parameter(configs["postprocess"], "task", name)
         for role in ("trunk", "head"):
             set_device(configs[role], self._device)
-        for role in ("preprocess", "trunk") if self._pooled else steps:
+        pooled = self._pooled and not record.decoding.slice  # its many passes would hold up the pool's other tasks
+        if record.decoding.slice:
+            set_parameter(configs["postprocess"], "slots", str(self._slot_folder))
+        for role in ("preprocess", "trunk") if pooled else steps:
             fill = _linker(steps[role], record.format) if role in ("trunk", "head") else _copier(steps[role])
             if role == "preprocess" and is_outdated(configs[role]):
                 fill = partial(write_files, content=sources_of(role))
             self._add(steps[role].name, configs[role], fill)
-        pool = self._add_pool(configs["head"], configs["postprocess"]) if self._pooled else None
+        pool = self._add_pool(configs["head"], configs["postprocess"]) if pooled else None
 
         placed = StagedVersion(record, self._free.popleft(), ensemble, pool)
         put_on_slot(ensemble, placed.slot, pool)

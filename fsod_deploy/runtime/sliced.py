@@ -1,0 +1,85 @@
+"""Any detector, or several tasks, looking at an image's slices as well as at all of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol, Self
+
+from ..data import ImageSource, read_image, upright_size
+from .detections import Detections
+from .detector import Detector
+from .group import TaskGroup
+from .postprocessing import Decoding
+from .slicing import batches_of_slices, merge_slices, slice_windows
+from .stages import StageTiming
+
+_GPU_BATCH = 8  # a CPU gains nothing from a batch
+
+
+class SlicedDetector(Detector):
+    def __init__(self, single: Detector, side: int) -> None:
+        self.single, self.side = single, side
+        self.classes, self.device, self.runtime = single.classes, single.device, single.runtime
+        self.precision, self.max_batch = single.precision, single.max_batch
+        self.former_classes: Mapping[str, str | None] = getattr(single, "former_classes", {})
+        self._decoding = single._own_decoding() or Decoding(single.classes, (), 0, 0.5, 0)
+
+    def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
+        all_windows = [slice_windows(upright_size(image), self.side) for image in images]
+        batch_size = min(self.max_batch or _GPU_BATCH, _GPU_BATCH) if self.device == "cuda" else 1
+        answers = []
+        for image, windows, whole in zip(images, all_windows, self.single._detect(images, threshold), strict=True):
+            batches = batches_of_slices(read_image(image)[0], windows, batch_size) if len(windows) else ()
+            parts = [found for batch in batches for found in self.single._detect(batch, threshold)]
+            answers.append(merge_slices(whole, parts, windows, self._decoding, threshold))
+        return answers
+
+    def _own_decoding(self) -> Decoding | None:
+        return self.single._own_decoding()
+
+    def _timings(self) -> list[StageTiming]:
+        return []  # those of single passes would not add up to an image's time
+
+    def _server(self) -> str | None:
+        return self.single._server()
+
+    def close(self) -> None:
+        self.single.close()
+
+
+def with_slices(single: Detector, side: int | None) -> Detector:
+    """`single` makes one pass over an image. Without a `side`, it is the one that its run was trained with, if any."""
+    if side is None and (decoding := single._own_decoding()):
+        side = decoding.slice
+    return SlicedDetector(single, int(side)) if side else single
+
+
+class _Divisible(Protocol):
+    classes: dict[str, tuple[str, ...]]
+    decodings: dict[str, Decoding]
+
+    def only(self, names: Sequence[str]) -> Self: ...
+    def predict(self, image: ImageSource, threshold: float | None = None) -> dict[str, Detections]: ...
+    def close(self) -> None: ...
+
+
+class SlicedGroup(TaskGroup):
+    """Tasks with slices of one size share the passes over them. Without a `side`, each has its own, if any."""
+
+    def __init__(self, single: _Divisible, side: int | None) -> None:
+        self.classes, self._single = single.classes, single
+        sides = {name: decoding.slice if side is None else side for name, decoding in single.decodings.items()}
+        self._by_side = {
+            one: single.only([name for name in sides if sides[name] == one]) for one in set(sides.values()) if one
+        }
+
+    def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]:
+        all_windows = {side: slice_windows(upright_size(image), side) for side in self._by_side}
+        found, decoded = self._single.predict(image, threshold), read_image(image)[0]
+        for side, windows in all_windows.items():
+            tasks = self._by_side[side]
+            parts = [tasks.predict(part, threshold) for (part,) in batches_of_slices(decoded, windows, 1)]
+            for name, decoding in tasks.decodings.items():
+                found[name] = merge_slices(found[name], [part[name] for part in parts], windows, decoding, threshold)
+        return found
+
+    def close(self) -> None:
+        self._single.close()
