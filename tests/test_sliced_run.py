@@ -1,0 +1,60 @@
+import json
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+import fsod_deploy as fd
+from fsod_deploy.data import Slicer
+from fsod_deploy.training.slicing import found_in_originals
+from tests.training.support import small_detic
+
+
+@pytest.fixture(scope="module")
+def run(train):
+    return train(slice=320, shots=2, steps=2, folds=2)
+
+
+def test_a_run_keeps_its_side_and_its_whole_images(run, workbench):
+    sources = {sample.path.resolve() for sample in fd.load_dataset(workbench).samples}
+    assert {sample.path.resolve() for sample in fd.load_dataset(run.path / "split.json").samples} <= sources
+    assert run.metrics["slice"] == 320
+    assert "They are slices" in run.metrics["expected_basis"]
+    assert all("@" in image["id"] for image in json.loads((run.path / "negatives.json").read_bytes())["images"])
+    image = min(sources)
+    with fd.load(run) as own, fd.load(run, slice=320) as same, fd.load(run, slice=0) as single:
+        assert list(own.predict(image, 0)) == list(same.predict(image, 0)) != list(single.predict(image, 0))
+
+
+def test_its_export_and_its_calibration_slice_too(run, workbench, tmp_path):
+    test = workbench.with_name("test.json")
+    task, calibrated = fd.export(run, tmp_path / "repo"), fd.calibrate(run, test, out=tmp_path / "again")
+    image = fd.load_dataset(test).samples[0].path
+    with fd.load(task) as exported, fd.load(calibrated) as again, fd.load(run, slice=0) as single:
+        scores = again.predict(image, 0).scores
+        assert len(scores) > len(single.predict(image, 0))
+        assert exported.predict(image, 0).scores[:20] == pytest.approx(scores[:20], abs=1e-3)
+
+
+def test_found_boxes_are_stored_in_their_whole_images(workbench, tmp_path):
+    slicer, dataset = Slicer(320, tmp_path), fd.load_dataset(workbench)
+    whole = dataset.samples[0]
+    parts = slicer.slices(replace(dataset, samples=(whole,)), "score").samples
+    images = [{"id": one.id, "image": str(one.path), "boxes": [{"box": [0, 0, 320, 320]}]} for one in parts]
+    (stored,) = found_in_originals({"images": images}, slicer)["images"]
+    assert (stored["id"], stored["digest"]) == (whole.id, whole.digest.hex())
+    assert len(stored["boxes"]) == len(parts) > 1
+    assert stored["boxes"][-1]["box"] == [whole.width - 320, whole.height - 320, whole.width, whole.height]
+
+
+def test_detic_trains_on_slices(train, tmp_path):
+    assert train(**small_detic(tmp_path), slice=320).metrics["slice"] == 320
+
+
+def test_small_objects_in_a_large_image_are_noticed(train, tmp_path):
+    Image.effect_noise((1600, 200), 30).save(tmp_path / "a.jpg")
+    data = fd.Dataset.from_records([{"image": tmp_path / "a.jpg", "boxes": [(90, 90, 110, 110)], "labels": ["bolt"]}])
+    assert "--slice 512" in train(data=data, shots=None, steps=1).metrics["advice"]
+    chosen = train(data=data, shots=None, steps=1, slice="auto").metrics
+    assert chosen["slice"] == 512
+    assert "--slice" not in chosen.get("advice", "")
