@@ -1,0 +1,30 @@
+"""What `fast` cuts still compiles for TensorRT, with no plugin loaded."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import pytest
+
+from fsod_deploy.data import generated_images
+from fsod_deploy.export.backends.plan_builder import build_plan
+from fsod_deploy.export.graphs import GraphWriter
+from tests.export.test_tensorrt import rtx  # noqa: F401
+from tests.models.detic import standins
+from tests.models.owl.test_pruning import SPEC, images, lively
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
+
+
+def test_a_pruned_owl_on_a_cropped_canvas(tiny_owl, tmp_path, rtx):  # noqa: F811
+    network = lively(replace(SPEC, height=128, width=192, positions="cropped"), tiny_owl)
+    *_, cut = network.cuts([(pixels[:, :128], size) for pixels, size in images(3, 0)], nullcontext)
+    GraphWriter(cut.network, 16, "int8", "tensorrt", generated_images(2)).write_trunk(tmp_path / "trunk.onnx")
+    build_plan(tmp_path / "trunk.onnx", tmp_path / "trunk.plan", 2, trt=rtx)
+    assert (tmp_path / "trunk.plan").stat().st_size > 1000
+
+
+def test_a_detic_head_of_one_stage(tmp_path, rtx):  # noqa: F811
+    network = standins.network("detic-r18", height=64, width=64, proposals=32, cascade_stages=1)
+    GraphWriter(network, 16, "fp16", "tensorrt").write_head(tmp_path / "head.onnx")
+    build_plan(tmp_path / "head.onnx", tmp_path / "head.plan", 2, trt=rtx)
+    assert (tmp_path / "head.plan").stat().st_size > 1000
