@@ -13,6 +13,10 @@ from .files.roles import Role as Role
 from .formats.coco_writer import check_destination as check_destination
 from .formats.coco_writer import write_coco as write_coco
 from .formats.discovery import find_subsets as find_subsets
+from .formats.draft_folder import DraftFolder as DraftFolder
+from .formats.draft_folder import draft_folder as draft_folder
+from .formats.draft_images import pixel_keys as pixel_keys
+from .formats.table import writers as writers
 from .images import ImageSource as ImageSource
 from .images import Size as Size
 from .images import check_image as check_image

@@ -19,7 +19,10 @@ from .found import FoundBoxes as FoundBoxes
 from .matching import MATCH_IOU as MATCH_IOU
 from .metrics import Metrics as Metrics
 from .network_diagnosis import diagnose as diagnose
+from .picking import Candidate as Candidate
+from .picking import pick_images as pick_images
 from .report.history import read_history as read_history
+from .report.history import read_shots as read_shots
 from .report.history import read_trained as read_trained
 from .report.page import Measured as Measured
 from .report.page import Training as Training

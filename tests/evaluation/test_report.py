@@ -100,7 +100,8 @@ def test_known_errors_show_in_every_part(marked_up, visit, tmp_path):
     assert 10 < precision[0] < 100 * counts[2] / sum(counts[1:]) < precision[1] < 90
     assert (recall[0] > 50, recall[1], alarms) == (True, 100, [counts[1]])
     missed, confused = page.locator("#next li").all_text_contents()
-    assert missed.startswith(f"{NAMES[1]}. Missed: {counts[1]} of {counts[1]}.")
+    assert missed == f"{NAMES[1]}. Missed: {counts[1]} of {counts[1]}."
+    assert "prelabel TARGET IMAGES --pick" in page.locator("#next").text_content()
     assert confused.startswith(f"{NAMES[2]}. False alarms on “{NAMES[1]}”")
     assert page.locator("rect.alarm").count() == page.locator("rect.miss").count() == min(counts[1], 24)
     assert (page.locator("#curves polyline").count(), page.locator("#curves circle").count()) == (3, 2)

@@ -35,7 +35,7 @@ from ..records import (
     rotated_about_centre,
 )
 from .coco_masks import around_segmentation
-from .coco_writer import FORMAT_VERSION, MARKER
+from .coco_writer import FORMAT_VERSION, MARKER, WRITER
 from .interface import Claim, File, Format
 
 CONVENTION = "[x, y, width, height] in pixels"
@@ -260,4 +260,4 @@ def _corners(bbox: Any) -> Box:
     return x, y, x + width, y + height
 
 
-FORMAT = Format("coco", "COCO, LVIS", (".json",), '"images" list', _recognise, read)
+FORMAT = Format("coco", "COCO, LVIS", (".json",), '"images" list', _recognise, read, writer=WRITER)

@@ -1,7 +1,8 @@
-"""Writing a dataset as COCO JSON. docs/data.md describes the stored form."""
+"""Writing COCO JSON: a split, whose stored form docs/data.md describes, or drafts."""
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...files import write_text
 from ..dataset import Dataset
 from ..files.archives import origins
 from ..records import Category
+from .interface import Draft, Writer
 
 FORMAT_VERSION = 1
 MARKER = "fsod_deploy"  # the key in "info" under which a split describes itself
@@ -95,3 +97,40 @@ def _category(category: Category) -> dict[str, Any]:
         "frequency": category.frequency,
     }
     return {key: value for key, value in record.items() if value is not None}
+
+
+def _write_drafts(folder: Path, classes: Sequence[str], drafts: Sequence[Draft]) -> None:
+    """Without a split's marker, by which `split --out` would replace it."""
+    rows = [(number, *row) for number, draft in enumerate(drafts, 1) for row in draft.rows]
+    document = {
+        "info": {"description": "A detector's boxes, to be corrected"},
+        "licenses": [],
+        "categories": [{"id": number, "name": name, "supercategory": ""} for number, name in enumerate(classes, 1)],
+        "images": [
+            {"id": number, "file_name": draft.name, "width": draft.size.width, "height": draft.size.height}
+            for number, draft in enumerate(drafts, 1)
+        ],
+        "annotations": [
+            {
+                "id": number,
+                "image_id": image,
+                "category_id": index + 1,
+                "bbox": [round(value, _DECIMALS) for value in (x1, y1, x2 - x1, y2 - y1)],
+                "area": round((x2 - x1) * (y2 - y1), _DECIMALS),
+                "iscrowd": 0,
+                "segmentation": [],
+                "score": score,
+            }
+            for number, (image, index, score, (x1, y1, x2, y2)) in enumerate(rows, 1)
+        ],
+    }
+    write_text(folder / "annotations" / "instances_default.json", json.dumps(document, allow_nan=False) + "\n")
+
+
+WRITER = Writer(
+    _write_drafts,
+    (
+        "Give your tool images/ and annotations/instances_default.json, of {folder}",
+        "Correct the boxes, and save or export them as COCO.",
+    ),
+)

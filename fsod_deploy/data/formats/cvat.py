@@ -14,6 +14,7 @@ from ..files.roles import Role, role_of
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
 from ..records import Annotation, Box, Records, bounding_box, rotated_about_centre
+from .cvat_writer import WRITER
 from .interface import Claim, File, Format, Found, Subset, subsets_within_files, yielding_if
 from .named_images import NamedImages
 from .shapes import around_ellipse, as_number, declared_size, from_corner
@@ -187,4 +188,6 @@ def _box(shape: Element) -> Box:
     return bounding_box(numbers(f"x{corner}", f"y{corner}") for corner in corners)
 
 
-FORMAT = Format("cvat", "CVAT's XML", (".xml",), "images or tracks of CVAT", _recognise, subsets=_subsets)
+FORMAT = Format(
+    "cvat", "CVAT's XML", (".xml",), "images or tracks of CVAT", _recognise, subsets=_subsets, writer=WRITER
+)

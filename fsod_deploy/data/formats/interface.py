@@ -1,4 +1,4 @@
-"""What a format's module gives: a `Format`, which finds a dataset's subsets and reads each as raw records."""
+"""What a format's module gives: a `Format`, which finds a dataset's subsets, reads each, and may write one."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from enum import IntEnum
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from ...errors import FsodError
@@ -15,8 +15,9 @@ from ..files.documents import load_json, load_xml
 from ..files.roles import Role, role_of
 from ..files.tables import HEAD, TABLES, Row, load_rows
 from ..files.tree import Tree, note_unlabelled, read_tree
+from ..images import Size
 from ..problems import Problems
-from ..records import ClassNames, ImageRecord, Records
+from ..records import Box, ClassNames, ImageRecord, Records
 
 
 class Claim(IntEnum):
@@ -78,6 +79,23 @@ class Subset:
         return f"{self.path} ({self.detail})" if self.detail else str(self.path)
 
 
+class Draft(NamedTuple):
+    """A detector's boxes in one image, for a person to correct."""
+
+    name: str  # of its file in images/
+    size: Size
+    rows: Sequence[tuple[int, float, Box]]  # class, score and box
+    reason: str | None = None  # why it was picked
+
+
+@dataclass(frozen=True)
+class Writer:
+    # Into a folder that has the images: the class names, and the drafts.
+    write: Callable[[Path, Sequence[str], Sequence[Draft]], None]
+    # How a tool imports them, and how they come back. {folder} and {images} are absolute paths, quoted for a shell.
+    steps: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Format:
     """Give `recognise` with either `read` or `subsets`, or give `locate` alone."""
@@ -96,6 +114,7 @@ class Format:
     claim_folder: Callable[[Found], Claim] | None = None
     # Where DATA itself tells, and no folder need be searched.
     locate: Callable[[Path], list[Subset]] = lambda path: []
+    writer: Writer | None = None
 
 
 def sure_if(condition: object) -> Claim:

@@ -1,4 +1,7 @@
-"""The reader of Label Studio's JSON and JSON-MIN exports. Their coordinates are percentages of the image."""
+"""The reader of Label Studio's JSON and JSON-MIN exports, and of tasks to import.
+
+Their coordinates are percentages of the image.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +12,13 @@ from urllib.parse import parse_qs, unquote, urlsplit
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ...errors import FsodError
-from ..files.documents import first_fault
+from ..files.documents import first_fault, load_xml
 from ..files.image_paths import find_images, usual_folders
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
 from ..records import MAX_DECLARED, NO_BOX, Annotation, Box, ClassNames, ImageRecord, Records, bounding_box
-from .interface import Claim, File, Format, sure_if
+from .interface import Claim, File, Format
+from .label_studio_writer import CONFIG, WRITER
 from .shapes import around_ellipse
 
 _CONVENTION = "x, y, width and height in percent"
@@ -43,12 +47,32 @@ def _recognise(file: File) -> Claim:
             "annotation_id" in task or ("data" in task and bool(task.keys() & {"annotations", "completions"}))
         )
 
-    return sure_if(isinstance(file.json, list) and any(map(is_task, file.json)))
+    if isinstance(file.json, list) and any(map(is_task, file.json)):
+        return Claim.SURE
+    return Claim.DERIVED if _is_for_import(file.json) else Claim.NONE
+
+
+def _is_for_import(tasks: Any) -> bool:
+    """An export has predictions too, but its tasks have a list of annotations, if only an empty one."""
+    return (
+        isinstance(tasks, list)
+        and bool(tasks)
+        and all(isinstance(task, dict) and task.keys() >= {"data", "predictions"} for task in tasks)
+        and not any(task.keys() & {"annotations", "completions"} for task in tasks)
+    )
 
 
 def _read(file: File, images: Path | None, problems: Problems) -> Records:
     classes, entries, addresses = ClassNames(), [], []
-    for identity, address, results in _tasks(file.json, problems):
+    tasks = file.json
+    if _is_for_import(tasks):
+        problems.warn("predictions", "its boxes are predictions. Correct them in Label Studio, and export them.")
+        tasks = [task | {"annotations": task["predictions"]} for task in tasks]
+    if (config := file.path.with_name(CONFIG)).is_file():
+        for label in load_xml(config).iterfind(".//rectanglelabels/label"):
+            if name := label.get("alias", label.get("value", "")).strip():
+                classes.index(name)
+    for identity, address, results in _tasks(tasks, problems):
         entry = ImageRecord(identity, file.path, None)
         for number, fields in enumerate(results, 1):
             _add(fields, f"region {number} of task {identity}", entry, classes, problems)
@@ -163,4 +187,4 @@ def _box(region: _Region, size: Size) -> Box:
     )
 
 
-FORMAT = Format("label-studio", "Label Studio's JSON", (".json",), "tasks", _recognise, _read)
+FORMAT = Format("label-studio", "Label Studio's JSON", (".json",), "tasks", _recognise, _read, writer=WRITER)

@@ -16,6 +16,7 @@ from . import (
     voc,
     yolo,
 )
+from .interface import Writer
 
 # A file belongs to the first that recognises it. TFA's files are COCO files with telling names.
 FORMATS = [
@@ -34,3 +35,7 @@ FORMATS = [
     nuimages.FORMAT,
     detectron2.FORMAT,
 ]
+
+
+def writers() -> dict[str, Writer]:
+    return {format.name: format.writer for format in FORMATS if format.writer}

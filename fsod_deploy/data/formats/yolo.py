@@ -17,6 +17,7 @@ from .interface import Claim, File, Format, Found, Subset, sure_if
 from .shapes import size_for_fractions
 from .yolo_layout import Layout, is_label_file, is_layout, names_file, read_layout
 from .yolo_rows import CONVENTION, Row, choose_reading, has_rows, read_rows
+from .yolo_writer import WRITER
 
 _YAML = (".yaml", ".yml")
 
@@ -179,4 +180,6 @@ def _content(layout: Layout, pairs: Mapping[Path, Path | None], problems: Proble
     return Records("yolo", layout.categories, entries, CONVENTION)
 
 
-FORMAT = Format("yolo", "YOLO", _YAML, "`names`", _recognise, subsets=_subsets, claim_folder=_claim_folder)
+FORMAT = Format(
+    "yolo", "YOLO", _YAML, "`names`", _recognise, subsets=_subsets, claim_folder=_claim_folder, writer=WRITER
+)

@@ -1,4 +1,4 @@
-"""What to label next: for the weakest classes, the remedy for their most frequent kind of error."""
+"""What to label next: the weakest classes' most frequent errors, and only remedies that a benchmark has measured."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from ..matching import GroundTruth
 from .figures import ClassFigures
 
 _MOST = 8
-_ENOUGH_SHOTS = 10
+_ENOUGH_SHOTS = 30  # the most whose gain has been measured
 _SMALL = 1 / 24  # of the image's longer side: one patch of OWL-ViT B/32
 
 
@@ -25,12 +25,10 @@ def advice_for(
     advice = []
     for one in sorted(classes, key=lambda one: -1 if one.ap is None else one.ap):
         count = shots.get(one.name, _ENOUGH_SHOTS)
-        few = f" It was trained on {count} {'box' if count == 1 else 'boxes'}: bring that to {_ENOUGH_SHOTS} first."
-        remedy = (
-            _remedy(one, classes, dataset) if one.outcomes.ground_truth else _unmeasured(shots.get(one.name), source)
-        )
-        if remedy:
-            advice.append(Advice(one.name, remedy + few * (count < _ENOUGH_SHOTS)))
+        few = f" It was trained on {count} {'box' if count == 1 else 'boxes'}: bring that to {_ENOUGH_SHOTS}."
+        text = _errors(one, classes, dataset) if one.outcomes.ground_truth else _unmeasured(shots.get(one.name), source)
+        if text:
+            advice.append(Advice(one.name, text + few * (count < _ENOUGH_SHOTS)))
     return advice[:_MOST]
 
 
@@ -41,7 +39,7 @@ def _unmeasured(boxes: int | None, source: str) -> str:
     return "The images that were scored have no box of it, so it could not be measured. Label it in several images."
 
 
-def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset) -> str | None:
+def _errors(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset) -> str | None:
     def is_small(truth: GroundTruth) -> bool:
         (x1, y1, x2, y2), sample = truth.box, dataset.samples[truth.image]
         return (x2 - x1) * (y2 - y1) < (_SMALL * max(sample.width, sample.height)) ** 2
@@ -52,27 +50,12 @@ def _remedy(one: ClassFigures, classes: Sequence[ClassFigures], dataset: Dataset
     stray = len(one.false_positives) - loose - confusions.total()
     misses, small = len(one.false_negatives), sum(map(is_small, one.false_negatives))
     missed, alarms = f"of {len(one.outcomes.ground_truth)}", f"of {len(one.false_positives)}"
-    remedies = [
-        (
-            misses - small,
-            f"Missed: {misses} {missed}. Label more that look like the misses below, from other scenes.",
-        ),
-        (
-            small,
-            f"Missed and very small: {small} {missed}. Labels alone will do little for those: take closer images, "
-            "or use tiles (OWL) or a larger --size (Detic).",
-        ),
-        (confused, f"False alarms on “{other}”: {confused} {alarms}. Label images that show both classes."),
-        (
-            loose,
-            f"False alarms that repeat a labelled box or fit it badly: {loose} {alarms}. Draw its boxes tightly and "
-            "by one rule, and label examples that stand close together.",
-        ),
-        (
-            stray,
-            f"False alarms where nothing is labelled: {stray} {alarms}. Label those that are real. For the rest, add "
-            "images like them, and declare the class complete with --complete-class.",
-        ),
+    kinds = [
+        (misses - small, f"Missed: {misses} {missed}."),
+        (small, f"Missed and very small: {small} {missed}. Fine-tune with --config accurate, which can look closer."),
+        (confused, f"False alarms on “{other}”: {confused} {alarms}."),
+        (loose, f"False alarms that repeat a labelled box or fit it badly: {loose} {alarms}."),
+        (stray, f"False alarms where nothing is labelled: {stray} {alarms}."),
     ]
-    count, remedy = max(remedies, key=lambda pair: pair[0])
-    return remedy if count else None
+    count, text = max(kinds, key=lambda pair: pair[0])
+    return text if count else None

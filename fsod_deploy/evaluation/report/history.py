@@ -10,7 +10,7 @@ from ...runs import FORMAT_VERSION, FOUND, SPLIT, check_record
 from .page import Training
 
 
-def _read_shots(run: Path) -> Dataset:
+def read_shots(run: Path) -> Dataset:
     """The training images may be gone by now."""
     check_record(run / SPLIT)
     return read_subset(find_subsets(run / SPLIT)[0], None, need_images=False)[0]
@@ -18,7 +18,7 @@ def _read_shots(run: Path) -> Dataset:
 
 def read_trained(run: Path) -> Dataset:
     """The shots, and the unlabelled images in which it found boxes to train on. Only good for telling copies."""
-    shots = _read_shots(run)
+    shots = read_shots(run)
     found = _read(run / FOUND, {"images"})["images"] if (run / FOUND).is_file() else []
     further = [
         replace(shots.samples[0], path=Path(one["image"]), digest=one["digest"] and bytes.fromhex(one["digest"]))
@@ -33,7 +33,7 @@ def read_history(run: Path) -> Training:
     negatives = _read(run / "negatives.json", {"method", "teachers", "images"})
     losses = _read(run / "losses.json", {"trainings"})["trainings"] if (run / "losses.json").is_file() else {}
     found = _read(run / FOUND, {"rounds", "classes", "images"}) if (run / FOUND).is_file() else None
-    return Training(_read_shots(run), metrics, negatives, losses, found)
+    return Training(read_shots(run), metrics, negatives, losses, found)
 
 
 def _read(path: Path, keys: set[str]) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from .figures import ClassFigures, confusions_of
 from .galleries import (
     GALLERY_SIZE,
     MOST_TRAINING_IMAGES,
+    Tile,
     doubtful_tiles,
     found_tiles,
     galleries,
@@ -106,24 +107,15 @@ def write_report(
         training=training,
         found_tiles=found_tiles(training.shots, training.found) if training and training.found else [],
         doubtful_tiles=doubtful_tiles(training.shots, training.found) if training and training.found else [],
-        **_teacher(training),
+        training_tiles=_training_tiles(training) if training else [],
     )
     write_text(path, page.encode(errors="replace").decode())  # a file name need not be valid text
 
 
-def _teacher(training: Training | None) -> dict[str, Any]:
+def _training_tiles(training: Training) -> list[Tile]:
     """The training images, those with the most masked first."""
-    if training is None:
-        return {"training_tiles": [], "most_masked": []}
     shots, samples = training.shots, {sample.id: sample for sample in training.shots.samples}
     records = [record for record in training.negatives["images"] if record["id"] in samples]
     masked = {record["id"]: len(record["regions"]) + len(masked_classes(record, shots.names)) for record in records}
     records.sort(key=lambda record: -masked[record["id"]])
-    return {
-        "training_tiles": [training_tile(shots, samples[one["id"]], one) for one in records[:MOST_TRAINING_IMAGES]],
-        "most_masked": [
-            samples[record["id"]].path.name
-            for record in records[:5]
-            if masked[record["id"]] and training.negatives["teachers"]
-        ],
-    }
+    return [training_tile(shots, samples[one["id"]], one) for one in records[:MOST_TRAINING_IMAGES]]

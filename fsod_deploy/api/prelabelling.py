@@ -1,0 +1,164 @@
+"""Writing a detector's boxes as a dataset for a person to correct."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..data import draft_folder, list_images, listed, pixel_keys, unread_frames, writers
+from ..errors import FsodError, ImageError, UsageError
+from ..evaluation import Candidate, pick_images
+from ..progress import log, track
+from ..runtime import Detections, Detector, parse_threshold
+from ..serving import Connection
+from .arguments import Names, StrPath, as_path, as_text, optional_int, several, wrong_type
+from .targets import Target, names_a_run, open_target, target_text
+
+_OnError = Callable[[ImageError], object] | None
+_USUAL_THRESHOLD = 0.1  # for picking with a detector that has none of its own
+
+
+class Prelabelled(NamedTuple):
+    image: str
+    file: Path
+    """Its copy in the dataset."""
+    detections: Detections
+    reason: str | None
+    """Why it was picked."""
+
+
+@dataclass(frozen=True)
+class Prelabels:
+    """A dataset that `prelabel` wrote. It can stand wherever DATA can."""
+
+    path: Path
+    classes: tuple[str, ...]
+    images: tuple[Prelabelled, ...]
+    steps: tuple[str, ...]
+    """How the labelling tool imports it."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def prelabel(
+    target: Target,
+    images: StrPath | Sequence[StrPath],
+    out: StrPath,
+    *,
+    format: str = "coco",
+    pick: int | None = None,
+    threshold: float | None = None,
+    slice: int | None = None,
+    classes: Names | None = None,
+    device: str | None = None,
+    precision: str | None = None,
+    connection: Connection | None = None,
+    on_error: Callable[[ImageError], object] | None = None,
+) -> Prelabels:
+    """Write images and a detector's boxes as a dataset, to correct in a labelling tool and train on again.
+
+    Args:
+        target: Whatever `load` takes, or an open `Detector`.
+        images: A file or a folder, or a list of them.
+        out: A new or empty folder. Nothing is ever replaced.
+        format: "coco", "yolo", "label-studio" or "cvat".
+        pick: Keep only this many images: those most worth labelling, the best first. Copies are passed over, and so
+            are the labelled images of a run that is given by its path.
+        threshold: Replaces the run's own thresholds, for the boxes that are written.
+        slice, on_error: As for `predict`.
+        classes, device, precision, connection: As for `load`.
+    """
+    if not isinstance(format, str) or format not in writers():
+        raise wrong_type("format", f"one of {listed(list(writers()))}", format)
+    if classes and not str(target).startswith(("hf:", "clip:")):
+        raise UsageError("--classes is only for hf:NAME and clip: targets. Every other TARGET has its own classes.")
+    count, place = optional_int(pick, "pick"), as_path(out, "out")
+    threshold = None if threshold is None else parse_threshold(threshold)
+    named = list_images([as_text(image, "images", "files or folders") for image in several(images)])
+    if not named:
+        raise FsodError("`images` is empty. Give at least one file or folder.")
+    paths = list({os.path.abspath(path): path for path in named}.values())  # noqa: PTH100
+    written = []
+    with (
+        draft_folder(place, writers()[format]) as folder,
+        open_target(target, device, classes, connection=connection, precision=precision, slice=slice) as detector,
+    ):
+        folder.write(detector.classes)  # what the format cannot hold is refused before any work
+        reasons: dict[str, str | None] = dict.fromkeys(paths)
+        if count:
+            reasons = dict(_picked(detector, _new(paths, target, on_error), count, threshold, on_error))
+        for path in track(reasons, "Labelling"):
+            with _passed_over(on_error):
+                found = detector.predict(path, threshold)
+                rows = [(index, one.score, one.box) for index, one in zip(found.classes.tolist(), found, strict=True)]
+                written.append(Prelabelled(path, folder.add(Path(path), rows, reasons[path]), found, reasons[path]))
+                if unread := unread_frames(path):
+                    log.warning("%s", unread)
+        if not written:
+            raise FsodError(f"No image is left to label, so {place} is not written. Give other images.")
+        folder.write(detector.classes)
+    if not any(len(one.detections) for one in written):
+        log.warning("Nothing was found, so the dataset has no boxes. A lower --threshold may find some.")
+    return Prelabels(place, tuple(detector.classes), tuple(written), folder.steps)
+
+
+@contextmanager
+def _passed_over(on_error: _OnError) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        if on_error is None:
+            raise
+        on_error(error)
+
+
+def _new(paths: Sequence[str], target: Target, on_error: _OnError) -> list[str]:
+    """Without the images that a run has labels of, and without copies."""
+    trained, firsts, known, copies = _trained_on(target), dict[bytes, str](), [], []
+    for path in track(paths, "Comparing images"):
+        with _passed_over(on_error):
+            key = next(keys := pixel_keys(Path(path)))
+            if trained and (key in trained or not trained.isdisjoint(keys)):
+                known.append(path)
+            elif firsts.setdefault(key, path) != path:
+                copies.append(path)
+    for kind, some in (("images that the run was trained on", known), ("copies of other images", copies)):
+        if some:
+            log.info("Passing over %s (%s): %s.", kind, f"{len(some):,}", listed(some, 3))
+    return list(firsts.values())
+
+
+def _trained_on(target: Target) -> set[bytes]:
+    """An image in which the run only found boxes by itself is still worth labelling."""
+    keys: set[bytes] = set()
+    if not isinstance(target, Detector) and names_a_run(text := target_text(target)):
+        from ..evaluation import read_shots
+        from ..runs import SPLIT
+
+        run, gone = Path(text).expanduser(), 0
+        for sample in read_shots(run).samples if (run / SPLIT).is_file() else ():
+            gone += not sample.path.is_file()
+            with suppress(ImageError):
+                keys.add(next(pixel_keys(sample.path)))
+        if gone:
+            log.warning("%d of the images that %s was trained on are gone, so their copies may be picked.", gone, run)
+    return keys
+
+
+def _picked(
+    detector: Detector, paths: Sequence[str], count: int, threshold: float | None, on_error: _OnError
+) -> list[tuple[str, str]]:
+    decoding = detector._own_decoding()
+    thresholds = decoding.thresholds if decoding else [threshold or _USUAL_THRESHOLD] * len(detector.classes)
+    candidates = {}
+    for path in track(paths, "Picking"):
+        with _passed_over(on_error):
+            candidates[path] = Candidate.of(path, detector.predict(path, 0), thresholds)
+    if 0 < len(candidates) < count:
+        log.warning("Only %d images are there to pick from, so all are kept.", len(candidates))
+    names = list(candidates)
+    picks = pick_images(list(candidates.values()), count, detector.classes)
+    return [(names[position], reason) for position, reason in picks]
