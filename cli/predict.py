@@ -1,12 +1,18 @@
 """fsod-deploy predict"""
 
+import json
+import signal
+import textwrap
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from .connection_options import connection_options
-from .shared import PATH, PLACE, CommaList, device_option, json_option, precision_option, print_json, print_table
+from .shared import PATH, PLACE, CommaList, device_option, json_option, precision_option, print_table, slice_option
 
 if TYPE_CHECKING:
     from fsod_deploy.api import Prediction
@@ -14,10 +20,19 @@ if TYPE_CHECKING:
 
 @click.command("predict")
 @click.argument("target", type=PLACE)
-@click.argument("images", metavar="IMAGE...", type=PLACE, nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE|FOLDER|VIDEO|STREAM...", type=PLACE, nargs=-1, required=True)
 @click.option("--task", "tasks", multiple=True, help="Ask this task of a repository or a server. Repeatable.")
 @click.option("--threshold", type=click.FloatRange(0, 1), metavar="T", help="[default: the run's own, per class]")
-@click.option("--draw", type=PATH, metavar="DIR", help="Write the images here, with their boxes.")
+@slice_option
+@click.option("--every", type=click.IntRange(min=1), default=1, metavar="N", help="Look at every Nth frame of a video.")
+@click.option(
+    "--reconnect",
+    type=click.FloatRange(min=0),
+    default=60,
+    metavar="S",
+    help="Retry a lost stream this long. [default: 60]",
+)
+@click.option("--draw", type=PATH, metavar="DIR", help="Write the images and videos here, with their boxes.")
 @click.option("--results", type=PATH, metavar="FILE.json", help="Write the detections as a COCO results file.")
 @click.option("--ids", type=PATH, metavar="DATA", help="Give that file this dataset's image and category ids.")
 @click.option("--classes", type=CommaList(), metavar="NAME,...", help="What an hf:NAME or clip: target looks for.")
@@ -26,15 +41,19 @@ if TYPE_CHECKING:
 @connection_options
 @json_option
 def command(target: str, images: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Detect objects in images, or in folders of them.
+    """Detect objects in images, folders of them, videos and streams.
 
     TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN or clip:DATA. An
     image that cannot be read is reported, the others are answered, and the exit status is 1. A folder's other
     files, and the further frames of a GIF or TIFF, are named in warnings.
 
+    STREAM is an address such as rtsp://HOST/PATH, or a camera such as 0 or /dev/video0. It is read until Ctrl-C, and
+    drops frames rather than fall behind. A damaged video gives the frames so far, and the exit status is 1.
+
     With --task, TARGET is REPO or a server's address, and tasks that share a trunk pay for one pass through it.
     """
     from fsod_deploy import ImageError, predict
+    from fsod_deploy.runtime import is_video
 
     errors = []
 
@@ -42,11 +61,55 @@ def command(target: str, images: tuple[str, ...], as_json: bool, **options: Any)
         errors.append(error)
         click.echo(f"Error: {error}", err=True)
 
-    predictions = predict(target, images, on_result=None if as_json else _print, on_error=report, **options)
-    if as_json:
-        print_json([{"image": prediction.image, "detections": _rows(prediction)} for prediction in predictions])
+    document = _JsonList()
+    with _sigterm_as_ctrl_c() if any(map(is_video, images)) else nullcontext():
+        try:
+            predict(target, images, on_result=document.add if as_json else _print, on_error=report, **options)
+            if as_json:
+                document.begin()
+        finally:
+            document.end()
     if errors:
         raise SystemExit(1)
+
+
+class _JsonList:
+    """One JSON list. It is held back, so that a failure prints none, until a video's frames begin to come."""
+
+    def __init__(self) -> None:
+        self._held: list[Prediction] = []
+        self._begun, self._separator = False, ""
+
+    def add(self, prediction: "Prediction") -> None:
+        self._held.append(prediction)
+        if self._begun or prediction.frame is not None:
+            self.begin()
+
+    def begin(self) -> None:
+        if not self._begun:
+            click.echo("[", nl=False)
+            self._begun = True
+        for one in self._held:
+            place = {"image": one.image, "frame": one.frame, "time": one.time, "dropped": one.dropped}
+            row = {key: value for key, value in place.items() if value is not None} | {"detections": _rows(one)}
+            text = textwrap.indent(json.dumps(row, indent=2, allow_nan=False), "  ")
+            click.echo(f"{self._separator}\n{text}", nl=False)
+            self._separator = ","
+        self._held.clear()
+
+    def end(self) -> None:
+        if self._begun:
+            click.echo("\n]" if self._separator else "]")
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """It is how Docker and systemd end a command."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _rows(prediction: "Prediction") -> list[dict[str, Any]]:
@@ -57,6 +120,12 @@ def _rows(prediction: "Prediction") -> list[dict[str, Any]]:
 
 
 def _print(prediction: "Prediction") -> None:
+    if prediction.frame is not None:
+        counts = ", ".join(f"{count} {label}" for label, count in Counter(prediction.detections.labels).most_common())
+        found = f"{len(prediction.detections)} found" + f" ({counts})" * bool(counts)
+        dropped = f"; {prediction.dropped} dropped so far" * bool(prediction.dropped)
+        click.echo(f"{prediction.image}, frame {prediction.frame} at {prediction.time:.2f} s: {found}{dropped}")
+        return
     click.echo(f"{prediction.image}: {len(prediction.detections)} found")
     if rows := [(label, f"{score:.2f}", *box) for label, score, box in prediction.detections]:
         print_table(("Label", "Score", "x1", "y1", "x2", "y2"), rows)

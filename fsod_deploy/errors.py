@@ -26,6 +26,22 @@ class ImageError(FsodError):
         self.path, self.missing = path, missing
 
 
+class VideoError(ImageError):
+    """A video or a stream cannot be opened, or read to its end. Other sources are not affected."""
+
+    def __init__(
+        self,
+        *args: object,
+        path: str | None = None,
+        missing: bool = False,
+        frame: int | None = None,
+        time: float | None = None,
+    ) -> None:
+        """`frame` and `time` are those of the last frame that was read, if any was."""
+        super().__init__(*args, path=path, missing=missing)
+        self.frame, self.time = frame, time
+
+
 class ParityError(FsodError):
     """An export does not give the run's detections."""
 

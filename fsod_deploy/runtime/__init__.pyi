@@ -3,6 +3,7 @@ from .admission import Admission as Admission
 from .detections import Detection as Detection
 from .detections import Detections as Detections
 from .detector import Detector as Detector
+from .drawing import DRAWING_MARK as DRAWING_MARK
 from .exported import ExportedDetector as ExportedDetector
 from .exported import ExportedGroup as ExportedGroup
 from .exported import open_task as open_task
@@ -89,3 +90,13 @@ from .step_support import Postprocessor as Postprocessor
 from .step_support import parameter as parameter
 from .step_support import parameters_of as parameters_of
 from .step_support import threshold_of as threshold_of
+from .video import RECONNECT_SECONDS as RECONNECT_SECONDS
+from .video import Frame as Frame
+from .video import VideoReader as VideoReader
+from .video import check_video_options as check_video_options
+from .video_sources import VIDEO_SUFFIXES as VIDEO_SUFFIXES
+from .video_sources import VideoSource as VideoSource
+from .video_sources import is_video as is_video
+from .video_sources import video_source as video_source
+from .video_writer import VideoWriter as VideoWriter
+from .video_writer import is_drawn_video as is_drawn_video

@@ -1,7 +1,8 @@
 """The one interface to every kind of TARGET."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,8 @@ from ..errors import FsodError, ImageError
 from .detections import Detections
 from .postprocessing import Decoding, parse_threshold
 from .stages import StageTiming
+from .video import RECONNECT_SECONDS, Frame, RawFrame, detect_frames
+from .video_sources import video_source
 
 
 class Detector(ABC):
@@ -51,6 +54,32 @@ class Detector(ABC):
             )
         threshold = None if threshold is None else parse_threshold(threshold)
         return self._detect(images, threshold) if images else []
+
+    def predict_video(
+        self,
+        source: str | os.PathLike[str] | int,
+        threshold: float | None = None,
+        *,
+        every: int = 1,
+        reconnect: float = RECONNECT_SECONDS,
+    ) -> Generator[Frame, None, None]:
+        """Yield a video's frames with their detections, as they come. Closing or dropping the generator stops it.
+
+        A live source drops the frames that come while you or the detector are busy. Where a video is damaged, or a
+        source stays lost, `VideoError` follows the frames so far.
+
+        Args:
+            source: A video file, a stream's address such as `rtsp://HOST/PATH`, or a camera's number or device.
+            threshold: As for `predict`.
+            every: Look only at frames 0, `every`, 2 x `every`, and so on.
+            reconnect: For how many seconds a live source that was lost is tried again.
+        """
+        threshold = None if threshold is None else parse_threshold(threshold)
+
+        def frame_of(raw: RawFrame) -> Frame:
+            return Frame(raw.number, raw.time, raw.image, self.predict(raw.image, threshold), raw.dropped)
+
+        return detect_frames(video_source(source), every, reconnect, frame_of)
 
     @abstractmethod
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]: ...

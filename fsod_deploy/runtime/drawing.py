@@ -2,13 +2,15 @@
 
 import colorsys
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 
 from PIL import Image, ImageDraw, ImageFont
 
 from ..data import ImageSource, read_image
 from ..progress import log
 from .detections import Detections
+
+DRAWING_MARK = "Drawn by fsod-deploy"
 
 
 def draw_detections(source: ImageSource, detections: Detections) -> Image.Image:
@@ -20,13 +22,18 @@ def draw_detections(source: ImageSource, detections: Detections) -> Image.Image:
         pen.rectangle(box, outline=colour, width=unit)
         name = " ".join(label.split())
         file = _font_for(name)
-        font = ImageFont.truetype(file or _font_for("0"), 8 + 3 * unit)
+        font = _font(file or _font_for("0"), 8 + 3 * unit)
         caption = f"{name if file else f'class {index}'} {score:.2f}"
         _, _, width, height = pen.textbbox((0, 0), caption, font)
         left, top = max(min(box[0], size.width - width - 2 * unit), 0), max(box[1] - height - unit, 0)
         pen.rectangle((left, top, left + width + 2 * unit, top + height + unit), fill=colour)
         pen.text((left + unit, top), caption, "black", font)
     return image
+
+
+@lru_cache(maxsize=32)  # a video asks for the same ones in every frame
+def _font(file: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(file, size)
 
 
 @cache

@@ -1,7 +1,8 @@
 """Several tasks that answer for one image together."""
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,8 @@ from ..data import ImageSource, check_image
 from ..errors import FsodError
 from .detections import Detections
 from .postprocessing import parse_threshold
+from .video import RECONNECT_SECONDS, Frame, RawFrame, detect_frames
+from .video_sources import video_source
 
 
 class TaskGroup(ABC):
@@ -22,6 +25,23 @@ class TaskGroup(ABC):
         """What each task alone would find, by task. Tasks that share a trunk pay for one pass through it."""
         check_image(image)
         return self._detect(image, None if threshold is None else parse_threshold(threshold))
+
+    def predict_video(
+        self,
+        source: str | os.PathLike[str] | int,
+        threshold: float | None = None,
+        *,
+        every: int = 1,
+        reconnect: float = RECONNECT_SECONDS,
+    ) -> Generator[Frame, None, None]:
+        """As `Detector.predict_video`. Each frame also has its detections `by_task`."""
+        threshold = None if threshold is None else parse_threshold(threshold)
+
+        def frame_of(raw: RawFrame) -> Frame:
+            found = self.predict(raw.image, threshold)
+            return Frame(raw.number, raw.time, raw.image, merged(found), raw.dropped, found)
+
+        return detect_frames(video_source(source), every, reconnect, frame_of)
 
     @abstractmethod
     def _detect(self, image: ImageSource, threshold: float | None) -> dict[str, Detections]: ...

@@ -1,0 +1,235 @@
+"""One opening of a video source: its frames, their times, and their pixels as a player shows them."""
+
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import Colorspace, VideoReformatter
+from numpy.typing import NDArray
+
+from ..errors import VideoError
+from .video_damage import Completeness
+from .video_sources import VideoSource
+
+TIMEOUT_SECONDS = 10.0
+MAX_PIXELS = 8192 * 8192
+_NETWORK = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
+_USUAL_RATE = 25
+_LONGEST_STEP_SECONDS = 10.0  # where timestamps may jump, a longer one is such a jump
+_FIXES = {
+    "file": "Give a whole copy. An MP4 or MOV that was cut off before its index cannot be read at all.",
+    "web": "Check the address, and any user and password.",
+    "stream": "Check the address, and any user and password.",
+    "camera": "Check that the camera is connected, that you may use it, and that no other program does.",
+}
+
+
+class Broken(Exception):
+    """The frames end before the video does. The text says why."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    frame: av.VideoFrame
+    time: float
+    """Seconds since the first frame."""
+    pixel_aspect: Fraction
+    matrix: tuple[int, int, int, int]
+    """The display matrix's a, b, c and d: the stored x, y is shown at a x + c y, b x + d y."""
+
+    def pixels(self, converter: VideoReformatter) -> NDArray[np.uint8]:
+        """Upright RGB, with square pixels."""
+        width = max(1, round(self.frame.width * self.pixel_aspect))
+        convert = partial(converter.reformat, self.frame, width, format="rgb24", threads=1)
+        try:
+            rgb = convert().to_ndarray()
+        except av.FFmpegError:  # it names a colour space that FFmpeg cannot convert
+            rgb = convert(src_colorspace=Colorspace.DEFAULT).to_ndarray()
+        a, b, c, d = self.matrix
+        if abs(b) > abs(a):
+            rgb, a, d = rgb.swapaxes(0, 1), c, b
+        return np.ascontiguousarray(rgb[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1], np.uint8)
+
+
+class Decoder:
+    """One thread at a time may use it."""
+
+    def __init__(self, source: VideoSource) -> None:
+        self._source = source
+        self._container = container = _open(source)
+        try:
+            self._video = video = _main_video(container, source)
+        except VideoError:
+            container.close()
+            raise
+        self.rate = Fraction(video.guessed_rate or video.average_rate or _USUAL_RATE)
+        self.has_end = bool(container.duration)
+        self.in_bursts = container.format.name == "hls"
+        endless = not self.has_end and (self.in_bursts or (container.size or 0) <= 0)
+        self.live = source.surely_live or (source.kind == "web" and endless)
+        video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
+        if not self.live:
+            video.codec_context.options["err_detect"] = "crccheck+explode"  # rather than paint over the damage
+
+    def frames(self) -> Iterator[Decoded]:
+        """Raises `Broken` after the last good frame."""
+        aspect = Fraction(self._video.sample_aspect_ratio or 1)
+        clock = _Clock(self._container, self.rate, self.live)
+        rotation, matrix = None, (1, 0, 0, 1)
+        for frame in self._live_frames() if self.live else self._stored_frames():
+            if frame.rotation != rotation:
+                rotation, matrix = frame.rotation, _display_matrix(frame)
+            if frame.width * frame.height * aspect > MAX_PIXELS:
+                raise Broken(f"a frame has more than {MAX_PIXELS:,} pixels")
+            yield Decoded(frame, clock.time_of(frame), aspect, matrix)
+
+    def close(self) -> None:
+        with suppress(av.FFmpegError):
+            self._container.close()
+
+    def _live_frames(self) -> Iterator[av.VideoFrame]:
+        """A lost packet spoils the frames up to the next keyframe at most, so it is passed over."""
+        last_frame = time.monotonic()
+        while True:
+            try:
+                for packet in self._container.demux(self._video):
+                    with suppress(av.FFmpegError):
+                        for frame in self._video.decode(packet):
+                            yield frame
+                            last_frame = time.monotonic()
+                    if time.monotonic() - last_frame > 3 * TIMEOUT_SECONDS:
+                        raise Broken("what it sends cannot be decoded")
+                return
+            except BlockingIOError:  # a camera of macOS does not wait for its next frame
+                time.sleep(0.005)
+            except av.FFmpegError as error:
+                raise Broken(_reason(error)) from None
+
+    def _stored_frames(self) -> Iterator[av.VideoFrame]:
+        path = Path(self._source.name) if self._source.kind == "file" else None
+        completeness = Completeness(self._container, self._video, self.rate, path)
+        last, problem, spoiled, started = None, None, None, False
+        try:
+            for packet in self._container.demux():
+                if not packet.size:
+                    continue
+                if problem := completeness.add(packet):
+                    break
+                if packet.stream is not self._video:
+                    continue
+                started |= packet.is_keyframe  # a recording may begin between two keyframes
+                try:
+                    frames = self._video.decode(packet)
+                except av.FFmpegError:
+                    if not started:
+                        continue
+                    problem, spoiled = "a frame cannot be decoded", packet.pts
+                    break
+                for last in frames:
+                    if last.is_corrupt:
+                        raise Broken("a frame cannot be decoded")
+                    yield last
+            else:
+                problem = completeness.at_end()
+        except av.FFmpegError as error:
+            problem = _reason(error)
+        try:
+            held_back = self._video.codec_context.decode(None)
+        except av.FFmpegError:
+            raise Broken(problem or "a frame cannot be decoded") from None
+        for frame in held_back:
+            if frame.is_corrupt or (problem and (frame.pts == spoiled or not self._follows(frame, last))):
+                raise Broken(problem or "a frame cannot be decoded")
+            yield (last := frame)
+        if problem:
+            raise Broken(problem)
+
+    def _follows(self, frame: av.VideoFrame, last: av.VideoFrame | None) -> bool:
+        """Frames are stored out of order, so one that is shown between these two may be among the lost."""
+        if last is None or frame.time is None or last.time is None or self._container.format.name == "avi":
+            return last is None and frame.key_frame
+        return frame.time - last.time < 1.5 / self.rate
+
+
+class _Clock:
+    """Times from 0 that always rise, though timestamps may be missing, start anywhere, and jump."""
+
+    def __init__(self, container: InputContainer, rate: Fraction, live: bool) -> None:
+        name, flags = container.format.name, container.format.flags
+        unstamped = name in ("mpjpeg", "jpeg_pipe") or bool(flags & av.format.Flags.no_timestamps.value)
+        self._by_arrival = live and unstamped
+        self._by_decoding_order = name == "avi"  # which stores no other
+        self._jumps = live or bool(flags & av.format.Flags.ts_discont.value)
+        self._step = float(1 / rate)
+        self._time, self._origin = -self._step, None
+
+    def time_of(self, frame: av.VideoFrame) -> float:
+        ticks = frame.dts if self._by_decoding_order else frame.pts
+        stamp = float(ticks * frame.time_base) if ticks is not None and frame.time_base else None
+        stamp = time.monotonic() if self._by_arrival else stamp
+        step = 0.0 if stamp is None or self._origin is None else stamp - self._origin - self._time
+        if step <= 0 or (self._jumps and step > _LONGEST_STEP_SECONDS):
+            self._time += self._step
+            self._origin = self._origin if stamp is None else stamp - self._time
+        else:
+            self._time += step
+        return self._time
+
+
+def _open(source: VideoSource) -> InputContainer:
+    options = {"file": {}, "camera": {"framerate": "30"} if source.format == "avfoundation" else {}}
+    try:
+        return av.open(
+            source.address,
+            "r",
+            source.format,
+            container_options=options.get(source.kind, _NETWORK),
+            timeout=None if source.kind == "file" else TIMEOUT_SECONDS,
+            metadata_errors="replace",
+        )
+    except av.FFmpegError as error:  # its text holds the address, with the password
+        missing, reason = isinstance(error, FileNotFoundError), _reason(error)
+    except ValueError:
+        missing, reason = False, "this system's FFmpeg cannot open such a source"
+    if missing and source.kind == "file":
+        raise VideoError(f"{source.name} does not exist. Check the path.", path=source.name, missing=True)
+    name = f"Camera {source.name}" if source.kind == "camera" else source.name
+    raise VideoError(f"{name} cannot be opened as a video ({reason}). {_FIXES[source.kind]}", path=source.name)
+
+
+def _main_video(container: InputContainer, source: VideoSource) -> av.VideoStream:
+    videos = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+    best = container.streams.best("video")
+    video = next((each for each in videos if each is best), videos[0] if videos else None)
+    if video is None:
+        problem = "holds no video. Give a file or stream that does."
+    elif source.kind == "web" and container.format.name.endswith(("image2", "_pipe")) and (container.size or 0) > 0:
+        problem = "is one image. Download it, and give the file."
+    elif video.codec_context is None:
+        problem = "has a codec that cannot be decoded here. Convert it to H.264."
+    elif video.width * video.height > MAX_PIXELS:
+        problem = f"has frames of more than {MAX_PIXELS:,} pixels. Scale it down."
+    else:
+        return video
+    raise VideoError(f"{source.name} {problem}", path=source.name)
+
+
+def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:
+    """Not for every frame: one whose side data was read is freed only by the garbage collector."""
+    if (data := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return 1, 0, 0, 1
+    a, b, _, c, d = struct.unpack_from("5i", bytes(data))
+    return a, b, c, d
+
+
+def _reason(error: av.FFmpegError) -> str:
+    return f"no answer for {TIMEOUT_SECONDS:g} s" if isinstance(error, av.ExitError) else str(error.strerror)

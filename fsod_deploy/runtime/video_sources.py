@@ -1,0 +1,82 @@
+"""Which names stand for a video, a stream or a camera, and how each is opened and shown."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from ..errors import FsodError, VideoError
+
+VIDEO_SUFFIXES = frozenset(
+    ".mp4 .m4v .mov .3gp .mkv .webm .avi .wmv .asf .flv .ogv .mxf .mpg .mpeg .vob .ts .mts .m2ts "  # noqa: SIM905
+    ".mjpeg .mjpg .y4m .h264 .264 .h265 .265 .hevc".split()
+)
+_LIVE_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "srt", "rtp", "udp", "tcp")
+_WEB_SCHEMES = ("http", "https")
+
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+]+)://")
+_CAMERA = re.compile(r"[0-9]{1,2}|/dev/video[0-9]+|/dev/v4l/.+")
+# Matroska, AVI, and MP4 or QuickTime. HEIF and AVIF images differ from the last by their brands.
+_SIGNATURE = re.compile(rb"\x1aE\xdf\xa3|RIFF....AVI |....ftyp(iso.|mp4.|avc1|qt  |M4V |3gp.)", re.DOTALL)
+# A password may hold any character, so it reaches to the last @. Some cameras take it as a parameter.
+_SECRETS = (
+    re.compile(r"://[^:/]*:(.*)@", re.DOTALL),
+    re.compile(r"(?:pass\w*|pwd|pw|token|secret|key|auth\w*|sig\w*|credential)=([^&]*)", re.IGNORECASE),
+)
+
+
+@dataclass(frozen=True)
+class VideoSource:
+    name: str
+    """As it was typed, without any password."""
+    kind: Literal["file", "web", "stream", "camera"]
+    """Only opening a web address tells whether it is live."""
+    address: str = field(repr=False)
+    format: str | None = None
+
+    @property
+    def surely_live(self) -> bool:
+        return self.kind in ("stream", "camera")
+
+
+def is_video(name: str) -> bool:
+    """Whether a name that may also be an image's or a folder's is that of a video, a stream or a camera."""
+    if os.path.isdir(name):  # noqa: PTH112 (a name may be too long)
+        return False
+    if _SCHEME.match(name) or _is_camera(name) or Path(name).suffix.lower() in VIDEO_SUFFIXES:
+        return True
+    with suppress(OSError, ValueError):
+        if Path(name).is_file():  # reading a pipe would use it up
+            with Path(name).open("rb") as file:
+                return bool(_SIGNATURE.match(file.read(12)))
+    return False
+
+
+def video_source(source: object) -> VideoSource:
+    if isinstance(source, bool) or not isinstance(source, str | os.PathLike | int):
+        raise FsodError(f"A video is a path, a stream's address or a camera's number; got {type(source).__name__}.")
+    text = str(source) if isinstance(source, int) else os.fsdecode(source)
+    if scheme := _SCHEME.match(text):
+        name, protocol = without_secrets(text), scheme[1].lower()
+        if protocol not in (known := _LIVE_SCHEMES + _WEB_SCHEMES):
+            raise VideoError(f"{name} is no kind of stream that is read. Use one of {', '.join(known)}.", path=name)
+        return VideoSource(name, "web" if protocol in _WEB_SCHEMES else "stream", protocol + text[len(protocol) :])
+    if isinstance(source, int) or _is_camera(text):
+        if sys.platform == "darwin":
+            return VideoSource(text, "camera", f"{text}:none", "avfoundation")
+        return VideoSource(text, "camera", f"/dev/video{int(text)}" if text.isdecimal() else text, "v4l2")
+    return VideoSource(text, "file", f"file:{text}")  # or FFmpeg would take what is before a colon for a protocol
+
+
+def without_secrets(address: str) -> str:
+    hidden = {at for secret in _SECRETS for found in secret.finditer(address) for at in range(*found.span(1))}
+    return "".join(
+        letter if at not in hidden else "" if at - 1 in hidden else "***" for at, letter in enumerate(address)
+    )
+
+
+def _is_camera(name: str) -> bool:
+    return bool(_CAMERA.fullmatch(name)) and not Path(name).is_file()

@@ -1,0 +1,226 @@
+import threading
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fsod_deploy as fd
+from fsod_deploy.runtime import VideoReader, video_source
+from tests.data.support import logged
+from tests.export.toy import encode, export_toy, halves
+from tests.runtime.videos import (
+    FASTSTART,
+    Reader,
+    camera,
+    decoding_threads,
+    endless,
+    http_server,
+    number_of,
+    numbered,
+    packet_places,
+    write_video,
+)
+from tests.serving.support import eventually
+
+KINDS = {
+    "clip.mp4": FASTSTART,
+    "fragments.mp4": {"movflags": "frag_keyframe+empty_moov"},
+    "clip.mkv": {},
+    "clip.webm": {"codec": "libvpx"},
+    "clip.avi": {"codec": "mjpeg"},
+    "h264.avi": {},
+    "clip.flv": {},
+    "clip.ts": {},
+}
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clips")
+    return {name: write_video(folder / name, **options) for name, options in KINDS.items()}
+
+
+def until_error(source, **options):
+    frames = []
+    with pytest.raises(fd.VideoError) as raised:
+        frames.extend(Reader().predict_video(source, **options))
+    return frames, raised.value
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("every", [1, 7])
+def test_frames_come_in_order_with_their_times(name, every, clips):
+    frames = list(Reader().predict_video(clips[name], every=every))
+    assert [(one.index, one.detections.labels) for one in frames] == [(n, (str(n),)) for n in range(0, 30, every)]
+    assert [one.time for one in frames] == pytest.approx(np.arange(0, 30, every) / 25)
+    assert not decoding_threads()
+
+
+@pytest.mark.parametrize("name", ["12:30 été %d.mp4", "uneven.mkv"])
+def test_uneven_times_and_a_longer_sound_track_are_no_damage(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_video(name, 5, times=[500, 540, 560, 2500, 2540], sound=5)
+    assert [one.time for one in Reader().predict_video(name)] == pytest.approx([0, 0.04, 0.06, 2, 2.04], abs=2e-3)
+
+
+def test_a_recording_may_begin_between_keyframes_and_be_joined_to_another(clips, tmp_path):
+    whole = clips["clip.ts"].read_bytes()
+    (joined := tmp_path / "joined.ts").write_bytes(whole[packet_places(clips["clip.ts"])[4][0] :] + whole)
+    frames = list(Reader().predict_video(joined))
+    assert [number_of(one.image) for one in frames] == [*range(10, 30), *range(30)]
+    assert [one.time for one in frames] == pytest.approx(np.arange(50) / 25)
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_frames_are_upright(turns, mirrored, tmp_path):
+    stored = np.rot90(numbered(178)[:, :: -1 if mirrored else 1], -turns)
+    write_video(tmp_path / "a.mov", [stored] * 2, prepare=lambda s: s.set_display_rotation(90 * turns, hflip=mirrored))
+    frames = list(Reader().predict_video(tmp_path / "a.mov"))
+    assert [(one.image.shape, number_of(one.image)) for one in frames] == [((48, 64, 3), 178)] * 2
+
+
+def test_pixels_are_made_square_before_they_are_turned(tmp_path):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+        stream.set_display_rotation(90)
+
+    write_video(tmp_path / "a.mp4", [np.rot90(numbered(178), -1)[:, ::2]], prepare=prepare)
+    (frame,) = Reader().predict_video(tmp_path / "a.mp4")
+    assert (frame.image.shape, number_of(frame.image)) == ((48, 64, 3), 178)
+
+
+def test_a_colour_space_that_cannot_be_converted_is_taken_for_the_usual(tmp_path):
+    write_video(tmp_path / "a.mp4", 3, prepare=lambda stream: setattr(stream.codec_context, "colorspace", 8))
+    assert [number_of(one.image) for one in Reader().predict_video(tmp_path / "a.mp4")] == [0, 1, 2]
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(list(KINDS)), st.integers(12, 18), st.sampled_from([0, 0.3, 0.9]))
+def test_a_cut_video_gives_the_frames_so_far_and_says_where(clips, name, packet, share):
+    start, size = packet_places(clips[name])[packet]
+    cut = clips[name].with_stem("cut")
+    cut.write_bytes(clips[name].read_bytes()[: start + int(share * size) + (name == "clip.ts")])
+    frames, error = until_error(cut)
+    assert packet - 4 <= len(frames) <= packet + 1
+    assert [number_of(one.image) for one in frames] == list(range(len(frames)))
+    assert (error.frame, error.time) == (frames[-1].index, frames[-1].time)
+    assert f"after frame {error.frame}, at {error.time:.2f} s" in str(error)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_a_hole_midway_is_noticed(name, clips, tmp_path):
+    places, content = packet_places(clips[name]), bytearray(clips[name].read_bytes())
+    start, end = places[13][0], places[16][0]
+    content[start:end] = bytes(end - start)
+    (tmp_path / name).write_bytes(content)
+    frames, error = until_error(tmp_path / name)
+    assert [number_of(one.image) for one in frames[:10]] == list(range(10))
+    assert len(frames) < 30
+    assert "is damaged" in str(error)
+
+
+def test_what_is_no_video_is_explained(clips, tmp_path):
+    (tmp_path / "text.mp4").write_text("words")
+    (tmp_path / "empty.mkv").touch()
+    unindexed = write_video(tmp_path / "unindexed.mp4")
+    unindexed.write_bytes(unindexed.read_bytes()[:5000])
+    for name in ("text.mp4", "empty.mkv", "unindexed.mp4"):
+        assert f"{name} cannot be opened as a video" in str(until_error(tmp_path / name)[1])
+    assert until_error(tmp_path / "absent.mp4")[1].missing
+    for source, options in ((None, {}), ("a.mp4", {"every": 0}), ("a.mp4", {"reconnect": float("nan")})):
+        with pytest.raises(fd.FsodError, match="got"):
+            Reader().predict_video(source, **options)
+
+
+def test_a_file_is_read_only_a_little_ahead_and_no_further_once_abandoned(clips):
+    with VideoReader(video_source(clips["clip.mp4"])) as reader:
+        eventually(lambda: reader._decoded >= 3)
+        assert next(iter(reader)).number == 0
+    assert reader._decoded <= 6
+    for _ in Reader().predict_video(clips["clip.mp4"]):
+        assert decoding_threads()
+        break
+    assert not decoding_threads()
+
+
+def test_tasks_answer_together_as_they_do_for_images(tmp_path):
+    export_toy(tmp_path / "repo")
+    write_video(tmp_path / "a.mkv", [halves()] * 2, "ffv1")
+    with fd.load_tasks(tmp_path / "repo") as group:
+        expected = list(group.predict(halves())["toy"])
+        frames = list(group.predict_video(tmp_path / "a.mkv"))
+    assert [list(one.by_task["toy"]) for one in frames] == [expected] * 2
+    assert frames[0].detections.labels[0] == "toy/red"
+
+
+def test_a_slow_reader_gets_the_newest_frame_and_the_count_of_the_dropped():
+    taken = threading.Event()
+
+    def numbers():
+        for number in endless():
+            if taken.is_set():
+                yield from range(number, number + 20)
+                return
+            yield number
+
+    with camera(sent := numbers()) as host, logged() as messages:
+        frames = Reader().predict_video(f"http://{host}/video", reconnect=0)
+        first = next(frames)
+        taken.set()
+        eventually(lambda: not decoding_threads())
+        last = next(frames)
+        with pytest.raises(fd.VideoError, match=f"was lost: stopped after frame {last.index}"):
+            next(frames)
+    assert next(sent, None) is None
+    assert last.index >= first.index + 20
+    assert (number_of(last.image), last.dropped) == (last.index % 256, last.index - 1)
+    assert f"dropped {last.dropped} of {last.index + 1} frames" in messages[-1]
+
+
+def test_a_lost_stream_is_reconnected_and_its_frames_count_on():
+    with camera(range(40), (200 for _ in endless())) as host, logged() as messages:
+        frames = []
+        for frame in Reader().predict_video(f"http://me:s3cret@{host}/video"):
+            frames.append(frame)
+            if number_of(frame.image) == 200:
+                break
+        eventually(lambda: not decoding_threads())
+    assert (frames[-2].index, frames[-1].index >= 40) == (39, True)
+    assert (np.diff([one.time for one in frames]) > 0).all()
+    assert f"http://me:***@{host}/video was lost after frame 39" in "\n".join(messages)
+
+
+def test_a_stream_that_stays_lost_is_given_up():
+    with camera(range(40)) as host:
+        frames, error = until_error(f"http://me:s3cret@{host}/video", reconnect=0.3)
+        refused = until_error(f"http://me:s3cret@{host}/video")[1]
+    assert (frames[-1].index, error.frame) == (39, 39)
+    assert "401" in str(refused)
+    assert "s3cret" not in repr([(one, vars(one), one.__context__) for one in (error, refused)])
+
+
+def test_a_file_on_the_web_is_not_live_and_an_image_is_no_video(clips):
+    def answer(request):
+        content = encode(halves()) if request.path.endswith("png") else clips["clip.mp4"].read_bytes()
+        request.send_response(200)
+        request.send_header("Content-Length", len(content))
+        request.end_headers()
+        request.wfile.write(content)
+
+    with http_server(answer) as host:
+        assert [one.index for one in Reader().predict_video(f"http://{host}/clip.mp4")] == list(range(30))
+        assert "is one image" in str(until_error(f"http://{host}/photo.png")[1])
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.text("ЖЯ@:/?#%= ", min_size=1), st.sampled_from(["rtsp://me:{}@cam/1", "http://cam:80/a?user=me&pwd={}&n=1"]))
+def test_no_letter_of_a_password_is_shown(password, address):
+    assert not set("ЖЯ") & set(repr(video_source(address.format(password))))
+
+
+def test_an_address_without_a_password_is_shown_as_it_is():
+    for address in ("rtsp://cam:554/live?channel=1", "rtsp://me@cam/live", "http://[::1]:80/a"):
+        assert video_source(address).name == address
