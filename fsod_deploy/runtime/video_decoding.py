@@ -3,7 +3,7 @@
 import struct
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -23,6 +23,7 @@ from .video_sources import VideoSource
 TIMEOUT_SECONDS = 10.0
 MAX_PIXELS = 8192 * 8192
 _NETWORK = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
+_HIDING_DAMAGE = ("hevc", "mjpeg")  # these decoders report none unless they are told to fail at any fault
 _USUAL_RATE = 25
 _LONGEST_STEP_SECONDS = 10.0  # where timestamps may jump, a longer one is such a jump
 _FIXES = {
@@ -63,7 +64,7 @@ class Decoded:
 class Decoder:
     """One thread at a time may use it."""
 
-    def __init__(self, source: VideoSource) -> None:
+    def __init__(self, source: VideoSource, *, strict: bool = True) -> None:
         self._source = source
         self._container = container = _open(source)
         try:
@@ -76,12 +77,26 @@ class Decoder:
         self.in_bursts = container.format.name == "hls"
         endless = not self.has_end and (self.in_bursts or (container.size or 0) <= 0)
         self.live = source.surely_live or (source.kind == "web" and endless)
-        video.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
-        if not self.live:
-            video.codec_context.options["err_detect"] = "crccheck+explode"  # rather than paint over the damage
+        codec = video.codec_context
+        can_reopen = not self.live and (source.kind == "web" or Path(source.name).is_file())
+        self._strict = strict and can_reopen and codec.name in _HIDING_DAMAGE
+        codec.options = {"max_pixels": str(MAX_PIXELS), "err_detect": "crccheck" + "+explode" * self._strict}
+        if codec.name == "h264" and not self.live:
+            codec.thread_count = 1  # with more, it does not mark all the frames that it had to patch
 
     def frames(self) -> Iterator[Decoded]:
         """Raises `Broken` after the last good frame."""
+        decoded = None
+        try:
+            for decoded in self._frames():
+                yield decoded
+        except Broken:
+            if decoded or not self._strict:
+                raise
+            with closing(Decoder(self._source, strict=False)) as lenient:  # a fault from the start is its encoder's
+                yield from lenient.frames()
+
+    def _frames(self) -> Iterator[Decoded]:
         aspect = Fraction(self._video.sample_aspect_ratio or 1)
         clock = _Clock(self._container, self.rate, self.live)
         rotation, matrix = None, (1, 0, 0, 1)

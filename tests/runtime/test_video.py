@@ -122,6 +122,15 @@ def test_a_hole_midway_is_noticed(name, clips, tmp_path):
     assert "is damaged" in str(error)
 
 
+def test_a_harmless_fault_in_every_frame_is_no_damage(tmp_path):
+    """Some encoders of H.265 write a parameter set that is invalid, and that nothing uses."""
+    quiet = {"x265-params": "log-level=none:aud=1", "preset": "ultrafast"}
+    path = write_video(tmp_path / "a.hevc", 4, "libx265", prepare=lambda stream: stream.options.update(quiet))
+    delimiter = b"\0\0\1\x46\1"
+    path.write_bytes(path.read_bytes().replace(delimiter, b"\0\0\1\x44\1\0\1\xff\xff" + delimiter))
+    assert [number_of(one.image) for one in Reader().predict_video(path)] == [0, 1, 2, 3]
+
+
 def test_what_is_no_video_is_explained(clips, tmp_path):
     (tmp_path / "text.mp4").write_text("words")
     (tmp_path / "empty.mkv").touch()
