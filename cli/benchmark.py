@@ -32,8 +32,8 @@ _STAGES = ("decode", "queue", "trunk", "head", "postprocess", "transfer")
 def command(targets: tuple[str, ...], max_p99: float | None, as_json: bool, **options: Any) -> None:
     """Measure latency and throughput, from encoded image to boxes.
 
-    TARGET is a run, REPO/TASK, http://host:port/TASK or grpc://host:port/TASK. Several take turns, and are compared
-    with the first.
+    TARGET is a run, REPO/TASK, FILE.onnx, http://host:port/TASK or grpc://host:port/TASK. Several take turns, and are
+    compared with the first.
     """
     if max_p99 is not None and not 0 < max_p99 < math.inf:
         raise click.BadParameter("give a number of milliseconds above 0", param_hint="--max-p99")

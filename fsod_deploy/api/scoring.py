@@ -1,13 +1,12 @@
-"""Scoring any TARGET on labelled data."""
+"""Scoring any TARGET on labelled data, alone or against another."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from pathlib import Path
 from typing import Unpack, cast
 
-from ..data import Dataset, count_seen, read_dataset
-from ..errors import FsodError, UsageError
+from ..data import Dataset, read_dataset
+from ..errors import UsageError
 from ..evaluation import (
     Measured,
     Metrics,
@@ -16,25 +15,27 @@ from ..evaluation import (
     as_trained,
     check_destination,
     check_scorable,
+    compare,
     detect_all,
     read_history,
     read_results,
-    read_trained,
     score,
     warn_of_unfound,
     write_report,
 )
 from ..progress import log
-from ..runtime import PROVENANCE_FILE, Detector, find_task, one_label_each
+from ..runtime import Detections, Detector, one_label_each
 from ..serving import Connection
-from .arguments import Data, LabelOptions, Names, StrPath, as_data, as_label_mapping, as_names, optional_path
-from .targets import Target, check_target, names_a_run, open_target, target_text
+from .arguments import Data, LabelOptions, Names, StrPath, as_data, as_int, as_label_mapping, as_names, optional_path
+from .scored_targets import ScoredTarget, Translation
+from .targets import Target, open_target
 
 
 def evaluate(
     target: Target,
     data: Data,
     *,
+    against: Target | None = None,
     protocol: Protocol = "auto",
     novel: Names | None = None,
     diagnose: bool = False,
@@ -42,6 +43,7 @@ def evaluate(
     images: StrPath | None = None,
     device: str | None = None,
     precision: str | None = None,
+    slice: int | None = None,
     connection: Connection | None = None,
     **label_options: Unpack[LabelOptions],
 ) -> Metrics:
@@ -50,72 +52,100 @@ def evaluate(
     Args:
         target: Whatever `load` takes, an open `Detector`, or a COCO results file. Classes are matched by name.
         data: An annotation file, a dataset's folder, whose test set is taken, or a `Dataset`.
+        against: A second target of any kind. The result's `comparison` has the difference in AP, overall and per
+            class, with its interval, and the images where the two differ most.
         protocol: "coco" or "lvis". "auto" is LVIS's for LVIS data and its splits.
         novel: Classes to report apart from the rest.
         diagnose: For a run: whether to also measure its proposal recall, and how it names the labelled boxes.
         report: Also write this HTML page, which shows where the detector fails.
         images: The images' folder, if they are not beside the labels.
-        device, precision, connection: As for `load`.
+        device, precision: As for `load`, for each target that takes them.
+        slice: As for `load`.
+        connection: As for `load`.
         **label_options: `rename`, `drop`, `complete_classes` and `complete_images`, as for `load_dataset`. The
             renames and drops that a run was trained with hold without them.
     """
-    is_open = isinstance(target, Detector)
-    name = repr(target) if is_open else target_text(target)
-    path, is_run = Path(name).expanduser(), not is_open and names_a_run(name)
-    is_results = not is_open and path.is_file()
+    first = ScoredTarget.of(target, "target")
+    second = None if against is None else ScoredTarget.of(against, "against")
+    sides = [first, second] if second else [first]
     given, page, novel = as_data(data), optional_path(report, "report"), as_names(novel, "novel")
-    if diagnose and not is_run:
-        raise UsageError(f"--diagnose looks inside a network, so it needs a run, and {name} is none.")
-    if not is_open and not is_results:
-        check_target(name, connection)
+    slice = _checked_slice(slice, sides, diagnose)
+    for side in sides:
+        side.check(connection)
     if page:
         check_destination(page)
-    history = read_history(path) if page and is_run else None
-    mapping, former = as_label_mapping(label_options), _former_classes(target, path, is_run)
-    dataset = read_dataset(given, optional_path(images, "images"), role="test", need_images=not is_results)
-    dataset = as_trained(dataset, former, mapping)
+    history = read_history(first.path) if page and first.is_run else None
+    mapping, former = as_label_mapping(label_options), first.former_classes()
+    need_images = not all(side.is_results for side in sides)
+    raw = read_dataset(given, optional_path(images, "images"), role="test", need_images=need_images)
+    dataset = as_trained(raw, former, mapping)
     check_scorable(dataset, protocol, novel)
-    seen = count_seen(dataset, read_trained(path), name) if is_run else 0
+    seen = [side.count_seen(dataset) for side in sides]
 
-    decoding = recall = naming = None
-    known = dataset.names
-    if is_results:
-        detections = read_results(path, dataset)
-    else:
-        opened = open_target(target, device, dataset.names, cached=True, connection=connection, precision=precision)
-        with opened as detector:
+    def opened(side: ScoredTarget) -> AbstractContextManager[Detector]:
+        """A setting goes to the sides that can take it. If none can, it is refused there."""
+        place = device if side.needs_opening or not any(one.needs_opening for one in sides) else None
+        own = precision if side.is_run or not any(one.is_run for one in sides) else None
+        return open_target(
+            side.target, place, dataset.names, cached=True, connection=connection, precision=own, slice=slice
+        )
+
+    # Both are read or opened before either is run, so that a wrong one costs no work.
+    translation = Translation(raw, dataset, former, mapping)
+    detections = read_results(first.path, dataset) if first.is_results else []
+    others = translation.results(second.path) if second and second.is_results else []
+    known, others_known = _named(detections), _named(others)
+    decoding = recall = naming = rival = None
+    with ExitStack() as stack:
+        if second and not second.is_results:
+            rival = stack.enter_context(opened(second))
+            names = translation.names(second, rival.classes)
+        if not first.is_results:
+            detector = stack.enter_context(opened(first))
             detections, decoding = detect_all(detector, dataset), detector._own_decoding()
-            known = tuple(map(dataset.name_now, detector.classes))
+            known = set(map(dataset.name_now, detector.classes))
             if diagnose:
                 recall, naming = _diagnose(detector, dataset)
+        if rival:
+            others, others_known = translation.detect_all(rival, names), set(names.values())
+
     metrics = score(dataset, detections, protocol=protocol, novel=novel)
-    warn_of_unfound(metrics, known, dataset.source)
+    warn_of_unfound(metrics, dataset.names if first.is_results else known, dataset.source)
+    comparison = None
+    if second:
+        titles = (first.name, second.name) if first.name != second.name else (f"{first.name} #1", f"{first.name} #2")
+        comparison = compare(
+            dataset,
+            (detections, others),
+            titles,
+            known=(known, others_known),
+            seen=(seen[0], seen[1]),
+            protocol=protocol,
+        )
     if page:
         thresholds = None
         if decoding:
             thresholds = dict(zip(map(dataset.name_now, decoding.classes), decoding.thresholds, strict=True))
             detections = [one_label_each(found, decoding) for found in detections]
-        write_report(page, name, Measured(dataset, detections, metrics, "test", seen), thresholds, history)
+        write_report(page, first.name, Measured(dataset, detections, metrics, "test", seen[0]), thresholds, history)
         log.info("Wrote %s.", page)
-    return replace(metrics, proposal_recall=recall, naming_accuracy=naming)
+    return replace(metrics, proposal_recall=recall, naming_accuracy=naming, comparison=comparison)
 
 
-def _former_classes(target: Target, path: Path, is_run: bool) -> Mapping[str, str | None]:
-    """What a run, open or not, or a task's run was trained to rename or drop."""
-    if isinstance(target, Detector):
-        return getattr(target, "former_classes", {})
-    if is_run:
-        from ..runs import read_manifest
+def _checked_slice(slice: object, sides: Sequence[ScoredTarget], diagnose: bool) -> int | None:
+    pixels = None if slice is None else as_int(slice, "slice", least=0)
+    if diagnose and not sides[0].is_run:
+        raise UsageError(f"--diagnose looks inside a network, so it needs a run, and {sides[0].name} is none.")
+    if diagnose and pixels:
+        raise UsageError("--diagnose looks at one pass over each whole image. Leave out --slice.")
+    if pixels is not None and all(side.is_results for side in sides):
+        raise UsageError(f"--slice needs a detector, and {sides[0].name} is a results file. Give it to `predict`.")
+    return 0 if diagnose else pixels
 
-        return read_manifest(path).former_classes
-    if not path.is_dir():
-        return {}
-    repository, task = find_task(path)
-    file = repository / task.name / str(task.version) / PROVENANCE_FILE
-    try:
-        return dict(json.loads(file.read_bytes()).get("former_classes", {})) if file.is_file() else {}
-    except (ValueError, TypeError, AttributeError):
-        raise FsodError(f"{file} is damaged. Export the task's run again.") from None
+
+def _named(detections: Sequence[Detections]) -> set[str]:
+    """All that a results file tells of its detector's classes."""
+    return {label for found in detections for label in found.labels}
 
 
 def _diagnose(detector: Detector, dataset: Dataset) -> tuple[Recall, Recall]:

@@ -5,7 +5,7 @@ class, which is what federated scoring needs and also keeps its memory small.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import redirect_stdout
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -35,6 +35,15 @@ class _EvalImage(NamedTuple):
     rows: NDArray[np.intp]  # the detections of that class
 
 
+class Ranking(NamedTuple):
+    """One class's D detections, best first, as they were matched. Images are positions in the dataset."""
+
+    images: NDArray[np.intp]  # [D]
+    hits: NDArray[np.bool_]  # [IoU threshold, D]
+    false: NDArray[np.bool_]  # [IoU threshold, D]; a detection that is neither is ignored
+    boxes: NDArray[np.intp]  # the image of each labelled box that counts
+
+
 def score(
     dataset: Dataset, detections: Sequence[Detections], *, protocol: Protocol = "auto", novel: Sequence[str] = ()
 ) -> Metrics:
@@ -43,19 +52,11 @@ def score(
     "auto" is LVIS's protocol for LVIS data and its splits, else COCO's. `novel` adds the base and novel cohorts.
     """
     check_scorable(dataset, protocol, novel)
-    if len(detections) != len(dataset.samples):
-        raise FsodError(
-            f"{dataset.source} has {len(dataset.samples)} images, but there are detections for {len(detections)}. "
-            "Give one set per image, in order."
-        )
-    if protocol == "auto":
-        protocol = "lvis" if any(category.frequency for category in dataset.categories) else dataset.protocol
-
-    limit = _LVIS_LIMIT if protocol == "lvis" else _COCO_LIMIT
-    eval_images = _eval_images(dataset, detections, _LVIS_LIMIT if protocol == "lvis" else None)
+    protocol = _chosen(protocol, dataset)
+    eval_images = _eval_images(dataset, detections, protocol)
     table = np.full((len(eval_images), 10, 4), np.nan)  # class, IoU threshold, size (all, small, medium, large)
     for index in np.flatnonzero(dataset.box_counts()).tolist():
-        table[index] = _average_precision(index, eval_images[index], limit)
+        table[index] = _average_precision(_matched(index, eval_images[index], protocol))
 
     per_class = {name: _mean(row[:, 0]) for name, row in zip(dataset.names, table, strict=True)}
     cohorts = cohorts_of(dataset, novel)
@@ -75,6 +76,25 @@ def score(
     )
 
 
+def rankings(
+    dataset: Dataset, detections: Sequence[Detections], protocol: Protocol = "auto"
+) -> Iterator[tuple[int, Ranking]]:
+    """The matches behind `score`, for each class that has boxes."""
+    protocol = _chosen(protocol, dataset)
+    eval_images = _eval_images(dataset, detections, protocol)
+    position = {sample: number for number, sample in enumerate(dataset.samples)}
+    for index in np.flatnonzero(dataset.box_counts()).tolist():
+        results = list(filter(None, _matched(index, eval_images[index], protocol, by_size=False).evalImgs))
+        images = [position[eval_images[index][result["image_id"]].sample] for result in results]
+        order = np.argsort(-np.concatenate([result["dtScores"] for result in results]), kind="stable")
+        matched, ignored = (
+            np.hstack([result[key] for result in results])[:, order] > 0 for key in ("dtMatches", "dtIgnore")
+        )
+        found_in = np.repeat(images, [len(result["dtScores"]) for result in results])[order]
+        boxes = np.repeat(images, [np.count_nonzero(result["gtIgnore"] == 0) for result in results])
+        yield index, Ranking(found_in, matched & ~ignored, ~matched & ~ignored, boxes)
+
+
 def check_scorable(dataset: Dataset, protocol: Protocol = "auto", novel: Sequence[str] = ()) -> None:
     """Refuse what `score` would, before any detections are computed."""
     if protocol not in get_args(Protocol):
@@ -84,8 +104,20 @@ def check_scorable(dataset: Dataset, protocol: Protocol = "auto", novel: Sequenc
     cohorts_of(dataset, novel)
 
 
-def _eval_images(dataset: Dataset, detections: Sequence[Detections], image_limit: int | None) -> list[list[_EvalImage]]:
+def _chosen(protocol: Protocol, dataset: Dataset) -> Protocol:
+    if protocol != "auto":
+        return protocol
+    return "lvis" if any(category.frequency for category in dataset.categories) else dataset.protocol
+
+
+def _eval_images(dataset: Dataset, detections: Sequence[Detections], protocol: Protocol) -> list[list[_EvalImage]]:
     """Per class, the images that count for it. They go by id, as that is how both protocols break tied scores."""
+    if len(detections) != len(dataset.samples):
+        raise FsodError(
+            f"{dataset.source} has {len(dataset.samples)} images, but there are detections for {len(detections)}. "
+            "Give one set per image, in order."
+        )
+    image_limit = _LVIS_LIMIT if protocol == "lvis" else None
     index_of = {name: index for index, name in enumerate(dataset.names)}
     eval_images: list[list[_EvalImage]] = [[] for _ in index_of]
     for sample, found in sorted(zip(dataset.samples, detections, strict=True), key=lambda pair: pair[0].sort_key):
@@ -98,8 +130,8 @@ def _eval_images(dataset: Dataset, detections: Sequence[Detections], image_limit
     return eval_images
 
 
-def _average_precision(index: int, eval_images: Sequence[_EvalImage], limit: int) -> NDArray[np.float64]:
-    """One class's AP by IoU threshold and size, [10, 4], with NaN for a size that has no boxes."""
+def _matched(index: int, eval_images: Sequence[_EvalImage], protocol: Protocol, *, by_size: bool = True) -> COCOeval:
+    limit = _LVIS_LIMIT if protocol == "lvis" else _COCO_LIMIT
     gt_annotations: list[dict[str, Any]] = []
     pred_annotations: list[dict[str, Any]] = []
     for image, (sample, found, rows) in enumerate(eval_images):
@@ -114,11 +146,19 @@ def _average_precision(index: int, eval_images: Sequence[_EvalImage], limit: int
             _indexed(gt_annotations, len(eval_images)), _indexed(pred_annotations, len(eval_images)), "bbox"
         )
         evaluation.params.maxDets = [limit]
+        if not by_size:
+            del evaluation.params.areaRng[1:]
         evaluation.evaluate()
         for result in filter(None, evaluation.evalImgs):
             # an unmatched detection may be an unlabelled object
             if index in eval_images[result["image_id"]].sample.partial:
                 result["dtIgnore"] = np.logical_or(result["dtIgnore"], result["dtMatches"] == 0)
+    return evaluation
+
+
+def _average_precision(evaluation: COCOeval) -> NDArray[np.float64]:
+    """One class's AP by IoU threshold and size, [10, 4], with NaN for a size that has no boxes."""
+    with redirect_stdout(io.StringIO()):
         evaluation.accumulate()
     precision = evaluation.eval["precision"][:, :, 0, :, 0]  # IoU threshold, recall, size
     return 100 * np.where(precision < 0, np.nan, precision).mean(axis=1)

@@ -1,10 +1,13 @@
 """What an evaluation gives."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..display import html_table
 from .diagnosis import Recall
+
+if TYPE_CHECKING:
+    from .comparison import Comparison
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +34,8 @@ class Metrics:
     """With `diagnose`: the labelled boxes that some proposal overlaps."""
     naming_accuracy: Recall | None = None
     """With `diagnose`: the labelled boxes whose own class scores highest."""
+    comparison: "Comparison | None" = None
+    """With `against`: how the two differ."""
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if value is not None}
@@ -40,8 +45,9 @@ class Metrics:
 
     def _repr_html_(self) -> str:
         tables = {"Class": self.per_class, "Size": self.by_size, "Cohort": self.by_cohort}
-        return "".join(
+        own = "".join(
             html_table(repr(self) if title == "Class" else "", (title, "AP"), figures.items())
             for title, figures in tables.items()
             if figures
         )
+        return own + (self.comparison._repr_html_() if self.comparison else "")
