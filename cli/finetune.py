@@ -8,7 +8,7 @@ import click
 
 from fsod_deploy.progress import is_main_process
 
-from .shared import PATH, device_option, images_option, json_option, print_json, print_table
+from .shared import PATH, CommaList, device_option, images_option, json_option, print_json, print_table
 from .training_options import NEGATIVES, training_options
 
 if TYPE_CHECKING:
@@ -23,8 +23,15 @@ _SOURCES = {
 
 
 @click.command("finetune")
-@click.argument("data", type=PATH)
+@click.argument("data", type=PATH, nargs=-1)
 @click.option("--out", type=PATH, required=True, metavar="RUN", help="The folder to make.")
+@click.option("--classes", type=CommaList(), metavar="NAME,...", help="In place of DATA: names for a zero-shot run.")
+@click.option(
+    "--keep-classes",
+    is_flag=True,
+    default=None,
+    help="Add the new classes to those of --weights RUN, which stay as they are.",
+)
 @click.option("--shots", type=click.IntRange(min=1), metavar="K", help="Boxes to draw per class. [default: use all]")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), metavar="S", help="For the draw and training. [default: 0]")
 @click.option(
@@ -37,11 +44,12 @@ _SOURCES = {
 @device_option
 @click.option("--overwrite", is_flag=True, help="Replace an existing run.")
 @json_option
-def command(data: Path, out: Path, as_json: bool, **options: Any) -> None:
+def command(data: tuple[Path, ...], out: Path, as_json: bool, **options: Any) -> None:
     """Fine-tune a detector on a few labelled boxes per class.
 
     DATA is an annotation file or a dataset's folder, whose training set is trained on and whose validation set, if
-    it has one and --shots is not given, chooses the settings.
+    it has one and --shots is not given, chooses the settings. It may also be a folder of crops per class. Several
+    are trained on together, and their classes may differ.
     """
     from fsod_deploy import finetune
 
@@ -73,7 +81,10 @@ def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
     click.echo()
     if gains:
         start = f"{metrics['before']['ap']:.1f} before and " if metrics["before"] else ""
-        click.echo(f"AP {start}{metrics['after']['ap']:.1f} after, {_SOURCES[metrics['measured_on']]}.")
+        whose = " of the new classes" * ("added_classes" in metrics)
+        pasted = "with crops in made-up scenes, so it may not hold on real images"
+        source = pasted if "measured_on_pasted" in metrics else _SOURCES[metrics["measured_on"]]
+        click.echo(f"AP{whose} {start}{metrics['after']['ap']:.1f} after, {source}.")
     click.echo(f"{metrics['expected_basis']}\n{metrics['expected_advice']}")
     if cuts := metrics.get("cuts") if gains else None:
         _print_cuts(cuts, metrics["timed_on"])

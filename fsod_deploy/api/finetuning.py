@@ -5,18 +5,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..data import Dataset, read_further
+from ..data import Dataset, from_names, read_further
+from ..errors import UsageError
 from .arguments import Data, Names, StrPath, as_counts, as_data, as_int, as_names, as_path, optional_path, wrong_type
 
 if TYPE_CHECKING:
     from ..evaluation import StudyResults
     from ..runs import Run
 
+_NEED_DATA = ("steps", "shots", "val", "backgrounds", "unlabelled")
+
 
 def finetune(
-    data: Data,
-    out: StrPath,
+    data: Data | Sequence[Data] | None = None,
+    out: StrPath | None = None,
     *,
+    classes: Names | None = None,
     images: StrPath | None = None,
     config: StrPath | None = None,
     device: str | None = None,
@@ -27,22 +31,32 @@ def finetune(
     """Fine-tune a detector on a few labelled boxes per class, and store it as a run.
 
     Args:
-        data: An annotation file, a dataset's folder or a `Dataset`.
-        out: The run's folder.
+        data: An annotation file, a dataset's folder, a folder of crops per class or a `Dataset`, or a list of them,
+            whose classes may differ.
+        out: The run's folder. It is always needed.
+        classes: In place of `data`: the names for a zero-shot run.
         images: The images' folder, if they are not beside the labels.
         config: A recipe file, or the name of one of the project's, such as "accurate" or "fast".
         device: "cpu", "cuda" or "cuda:N". By default the first GPU, if there is one.
         devices: How many processes train together, each on its own GPU. By default 1, or torchrun's number.
         overwrite: Whether to replace an existing run.
         **settings: Recipe keys, such as `model="owlvit-b32"`, `shots=10` or `negatives="naive"`. They override
-            `config`, which overrides the model's defaults. `val` may be a `Dataset`.
+            `config`, which overrides the model's defaults. `val` may be a `Dataset`. With `weights=RUN` and
+            `keep_classes=True`, the new classes are added to that run's, which stay as they are.
     """
     from ..training import finetune as train
     from ..training import plan
 
     folder = as_path(out, "out")
-    settings, dataset, validation = _read(as_data(data), images, config, settings, own_validation=True)
-    return train(replace(plan(dataset, validation, folder, settings, device, overwrite, devices), timer=_latency))
+    sources = list(map(as_data, data)) if isinstance(data, list | tuple) else [] if data is None else [as_data(data)]
+    if bool(sources) == (classes is not None):
+        raise UsageError("Give DATA to train on, or --classes NAME,... for a zero-shot run, but not both.")
+    if classes is not None:
+        if given := [key for key in _NEED_DATA if settings.get(key)]:
+            raise UsageError(f"--classes alone trains nothing, so --{given[0]} has no use. Leave it out, or give DATA.")
+        sources, settings = [from_names(as_names(classes, "classes"))], settings | {"steps": 0}
+    settings, datasets, validation = _read(sources, images, config, settings, own_validation=True)
+    return train(replace(plan(datasets, validation, folder, settings, device, overwrite, devices), timer=_latency))
 
 
 def study(
@@ -82,7 +96,7 @@ def study(
     if not methods or set(methods) - METHODS.keys():
         raise wrong_type("negatives", f"some of {', '.join(METHODS)}", negatives)
     given = as_data(train_data, "train_data")
-    settings, train, validation = _read(given, images, config, settings, own_validation=False)
+    settings, (train,), validation = _read([given], images, config, settings, own_validation=False)
     test = read_further(as_data(test_data, "test_data"), optional_path(images), "test")
     test = make_recipe(settings).label_mapping.apply(test)
     work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices, _latency)
@@ -99,11 +113,17 @@ def _latency(*arguments: Any) -> tuple[float, str]:
 
 
 def _read(
-    data: Path | Dataset, images: StrPath | None, config: StrPath | None, flags: dict[str, Any], *, own_validation: bool
-) -> tuple[dict[str, Any], Dataset, Dataset | None]:
+    sources: Sequence[Path | Dataset],
+    images: StrPath | None,
+    config: StrPath | None,
+    flags: dict[str, Any],
+    *,
+    own_validation: bool,
+) -> tuple[dict[str, Any], list[Dataset], Dataset | None]:
     """The settings, the training labels and the validation labels. Settings are stored, so they only name `val`."""
-    from ..training import gather_settings, read_data
+    from ..training import gather_settings, read_sources
 
     val = flags["val"] if isinstance(flags.get("val"), Dataset) else None
     settings = gather_settings(optional_path(config, "config"), flags | ({"val": val.source} if val else {}))
-    return settings, *read_data(data, optional_path(images, "images"), settings, val=val, own_validation=own_validation)
+    folder = optional_path(images, "images")
+    return settings, *read_sources(sources, folder, settings, val=val, own_validation=own_validation)

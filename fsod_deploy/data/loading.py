@@ -1,6 +1,7 @@
 """From DATA to one checked dataset."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,11 +9,15 @@ from ..errors import FsodError
 from ..progress import log
 from .dataset import Dataset, check_records
 from .files.archives import is_zip
+from .files.documents import load_json
 from .files.roles import Role
+from .formats.coco_writer import MARKER
 from .formats.discovery import find_subsets
 from .formats.interface import Subset
 from .problems import Problems, listed
+from .records import Category
 
+_LONGEST_NAMES = 1_000_000  # bytes
 _PURPOSES = {"train": "to train on", "val": "to validate on", "test": "to score on"}
 # The subsets that can serve a role, best first.
 _FALLBACKS: dict[Role, tuple[Role, ...]] = {"train": ("train",), "val": ("val",), "test": ("test", "val")}
@@ -54,7 +59,19 @@ def read_subset(subset: Subset, images: Path | None, *, need_images: bool = True
     if images is not None and not images.is_dir():
         raise FsodError(f"--images {images} is not a folder. Give the folder that holds the images.")
     problems = Problems(subset.path)
+    if not need_images and (categories := _names_alone(subset.path)):
+        return Dataset(subset.path, "coco", categories, ()), problems
     return check_records(subset.read(images, problems), problems, need_images=need_images), problems
+
+
+def _names_alone(file: Path) -> tuple[Category, ...]:
+    """The classes of a split that has no image, as a run from class names stores it."""
+    with suppress(FsodError, OSError, KeyError, TypeError, ValueError):
+        if file.suffix == ".json" and file.stat().st_size < _LONGEST_NAMES:
+            document = load_json(file)
+            if MARKER in document["info"] and document["images"] == []:
+                return tuple(Category(int(one["id"]), str(one["name"])) for one in document["categories"])
+    return ()
 
 
 def choose_subset(path: Path, subsets: Sequence[Subset], role: Role | None, shots: int | None = None) -> Subset:

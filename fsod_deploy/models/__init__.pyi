@@ -30,6 +30,7 @@ from .interface import Head as Head
 from .interface import Loss as Loss
 from .interface import Network as Network
 from .interface import Predictions as Predictions
+from .joined import JoinedHead as JoinedHead
 from .second_look import SecondLook as SecondLook
 from .second_look import distinct_boxes as distinct_boxes
 from .second_look import rescored as rescored

@@ -21,6 +21,7 @@ class Setting(NamedTuple):
 
     annotation: Any  # what pydantic checks a value against
     default: Any = None
+    only_training: bool = False  # whether the network detects alike under any value
 
 
 class Sides:

@@ -7,6 +7,7 @@ from .store import FORMAT_VERSION as FORMAT_VERSION
 from .store import FOUND as FOUND
 from .store import REPORT as REPORT
 from .store import SPLIT as SPLIT
+from .store import AddedHead as AddedHead
 from .store import LookRecord as LookRecord
 from .store import Manifest as Manifest
 from .store import Run as Run
@@ -15,6 +16,7 @@ from .store import check_destination as check_destination
 from .store import check_record as check_record
 from .store import copy_run as copy_run
 from .store import is_run as is_run
+from .store import latest_tensors as latest_tensors
 from .store import load_network as load_network
 from .store import read_manifest as read_manifest
 from .store import read_tensors as read_tensors

@@ -39,6 +39,7 @@ _OWN_FILES = {MANIFEST, TENSORS, SPLIT, FOUND, REPORT, "metrics.json", "negative
 _CHECKED = ("network", "canvas", "decoding", "candidates", "former_classes", "records")
 _IF_EDITED = f'If you edited it yourself, set "checksum" in {MANIFEST} to null.'
 _LOOK = "second_look."  # what the names of its tensors begin with
+_ADDED, _HEAD = "added.", "head."  # likewise: "added.0.head.NAME" is of the first head that was added
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,6 +88,13 @@ class LookRecord(BaseModel, frozen=True):
     encoder_key: str
 
 
+class AddedHead(BaseModel, frozen=True):
+    """A further head, for classes that were added to a run. They follow the earlier ones, which it has rows for too."""
+
+    classes: PositiveInt
+    candidates: PositiveInt
+
+
 class Manifest(BaseModel, frozen=True):
     format_version: int = FORMAT_VERSION
     network: SerializeAsAny[NetworkSpec]
@@ -95,6 +103,7 @@ class Manifest(BaseModel, frozen=True):
     decoding: Decoding
     candidates: int
     second_look: LookRecord | None = None
+    added_heads: tuple[AddedHead, ...] = ()  # `network` counts their classes too
     tensors_sha256: str
     settings: dict[str, Any]  # the recipe, as a record: loading does not depend on it
     former_classes: dict[str, str | None] = {}  # those of the labels that were renamed or, with None, dropped
@@ -131,14 +140,27 @@ def write_run(
     documents: dict[str, Any],
     overwrite: bool,
     second_look: "tuple[LookRecord, nn.Linear] | None" = None,
+    added_to: tuple[Path, AddedHead] | None = None,
 ) -> None:
-    """Store the tensors named in `changed`, the task's own tensors, and each of `documents` as NAME.json."""
+    """Store the tensors named in `changed`, the task's own tensors, and each of `documents` as NAME.json.
+
+    With `added_to`, that run is stored as it is, with this network's head as a further one.
+    """
     from safetensors.torch import save
 
     kept = network.task_tensors() | set(changed)
     tensors = {name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items() if name in kept}
     look, classifier = second_look or (None, None)
     tensors |= classifier.state_dict(prefix=_LOOK) if classifier else {}
+    former = {category.name: name for category, name in reversed(split.former)}
+    heads: tuple[AddedHead, ...] = ()
+    if added_to:
+        earlier = read_manifest(added_to[0])
+        prefix = f"{_ADDED}{len(earlier.added_heads)}."
+        own = {prefix + name: tensor for name, tensor in tensors.items() if name.startswith(_HEAD)}
+        tensors = read_tensors(added_to[0], earlier) | own
+        look, heads = earlier.second_look, (*earlier.added_heads, added_to[1])
+        former = _joined_former(earlier, former, decoding.classes[len(earlier.decoding.classes) :])
     with _staged_run(path, overwrite) as folder:
         (folder / TENSORS).write_bytes(save(tensors))
         base = network.base
@@ -151,12 +173,20 @@ def write_run(
             decoding=decoding,
             candidates=settings["candidates"],
             second_look=look,
+            added_heads=heads,
             tensors_sha256=sha256_of(folder / TENSORS),
             settings=settings,
-            former_classes={category.name: name for category, name in reversed(split.former)},
+            former_classes=former,
             versions={"fsod-deploy": __version__} | {name: version(name) for name in ("torch", "timm", "transformers")},
         )
         _write_records(folder, manifest, split, documents)
+
+
+def _joined_former(earlier: Manifest, former: dict[str, str | None], added: Collection[str]) -> dict[str, str | None]:
+    """A class that either training left out may be the other's."""
+    before = {old: new for old, new in earlier.former_classes.items() if old not in added}
+    now = {old: new or before.get(old) for old, new in former.items() if old not in earlier.decoding.classes}
+    return before | now
 
 
 def copy_run(
@@ -201,7 +231,8 @@ def _record_key(file: Path) -> str:
 
 def _checksum(fields: Mapping[str, Any]) -> str:
     look = fields.get("second_look") or {}
-    return checksum_of([*map(fields.get, _CHECKED), look.get("boxes"), look.get("weight")])
+    added = fields.get("added_heads") or ()
+    return checksum_of([*map(fields.get, _CHECKED), look.get("boxes"), look.get("weight"), *added])
 
 
 @contextmanager
@@ -236,6 +267,8 @@ def read_manifest(path: Path) -> Manifest:
         raise _damaged(path / MANIFEST, error) from None
     if not len(manifest.decoding.classes) == len(manifest.decoding.thresholds) == manifest.network.num_classes:
         raise _damaged(path / MANIFEST, "it needs one name and one threshold per class")
+    if sum(head.classes for head in manifest.added_heads) >= manifest.network.num_classes:
+        raise _damaged(path / MANIFEST, "its added heads have more classes than it has")
     lost = "records" in fields and "checksum" not in fields
     if lost or manifest.checksum not in (None, _checksum(fields)):
         raise _damaged(path / MANIFEST, "it does not match its checksum", _IF_EDITED)
@@ -265,6 +298,16 @@ def read_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
     return load((path / TENSORS).read_bytes())
 
 
+def latest_tensors(path: Path, manifest: Manifest) -> dict[str, "Tensor"]:
+    """Of the trunk and of the head that was added last, which has a row for every class."""
+    tensors = read_tensors(path, manifest)
+    return tensors | _taken(tensors, f"{_ADDED}{len(manifest.added_heads) - 1}.")
+
+
+def _taken(tensors: dict[str, "Tensor"], prefix: str) -> dict[str, "Tensor"]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
+
+
 def build_base(path: Path, manifest: Manifest, spec: NetworkSpec, seed: int = 0) -> "Network":
     """A network with the very weights that the run started from."""
     base = manifest.base
@@ -288,22 +331,43 @@ def build_base(path: Path, manifest: Manifest, spec: NetworkSpec, seed: int = 0)
 
 
 def load_network(path: Path, manifest: Manifest) -> "Network":
-    """As it detects: with its adapters folded in, and with its second look."""
-    from ..models import adapter_parameters, fold_adapters
+    """As it detects: with its adapters folded in, with its second look, and with the heads that were added."""
+    from ..models import JoinedHead, fold_adapters
 
     tensors = read_tensors(path, manifest)
-    classifier = {name.removeprefix(_LOOK): tensors.pop(name) for name in list(tensors) if name.startswith(_LOOK)}
-    network = build_base(path, manifest, manifest.network)
-    if missing := (network.task_tensors() | adapter_parameters(network).keys()) - tensors.keys():
-        raise _damaged(path / TENSORS, f"it lacks {min(missing)}")
-    try:
-        network.load_state_dict(network.state_dict() | tensors)
-        if look := manifest.second_look:
+    classifier = _taken(tensors, _LOOK)
+    added = [_taken(tensors, f"{_ADDED}{number}.") for number in range(len(manifest.added_heads))]
+    count = manifest.network.num_classes - sum(head.classes for head in manifest.added_heads)
+    network = _loaded(path, manifest, count, tensors)
+    if look := manifest.second_look:
+        with _fitting(path):
             network.head = _with_second_look(path, network, look, classifier)
-    except RuntimeError:
-        raise _damaged(path / MANIFEST, f"its network does not fit {TENSORS}") from None
+    for record, own in zip(manifest.added_heads, added, strict=True):
+        head = _loaded(path, manifest, count + record.classes, tensors | own).head
+        network.head = JoinedHead(network.head, head, count, record.candidates)
+        count += record.classes
+    network.spec = replace(network.spec, num_classes=count)
     fold_adapters(network)
     return network
+
+
+def _loaded(path: Path, manifest: Manifest, num_classes: int, tensors: dict[str, "Tensor"]) -> "Network":
+    from ..models import adapter_parameters
+
+    network = build_base(path, manifest, replace(manifest.network, num_classes=num_classes))
+    if missing := (network.task_tensors() | adapter_parameters(network).keys()) - tensors.keys():
+        raise _damaged(path / TENSORS, f"it lacks {min(missing)}")
+    with _fitting(path):
+        network.load_state_dict(network.state_dict() | tensors)
+    return network
+
+
+@contextmanager
+def _fitting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        raise _damaged(path / MANIFEST, f"its network does not fit {TENSORS}") from None
 
 
 def _with_second_look(path: Path, network: "Network", look: LookRecord, tensors: dict[str, "Tensor"]) -> "Head":

@@ -76,7 +76,7 @@ class Context:
         """A new network, as those settings start it."""
         recipe = make_recipe(settings)
         log.info("Loading %s on the %s.", recipe.model, "GPU" if self.device.type == "cuda" else "CPU")
-        start, names = starting_network(recipe, self.shots, self.device), self.shots.names
+        start, names = starting_network(recipe, self.shots, self.device, self.job.growth), self.shots.names
         if recipe.steps:
             recipe = with_fitting_crop(recipe, self.shots.samples, start.network.canvas)
         if recipe.bf16 is None:

@@ -1,5 +1,6 @@
 """One fine-tuning, from labels to a run."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -62,7 +63,7 @@ def _train(context: Context) -> Outcome:
     trial = fastest(context) if job.recipe.cuts else None
     ready = trial.ready if trial else searched(context) if job.recipe.search else as_set(context, job.settings)
     trainer = ready.trainer
-    _warn_of_empty_classes(trainer)
+    _warn_of_empty_classes(trainer, job.growth.kept if job.growth else ())
     if trainer.recipe.bf16 and context.device.type == "cpu":
         log.info("Training computes in BF16. The recipe key `bf16: false` keeps it in FP32.")
     outcome = Outcome(
@@ -76,7 +77,11 @@ def _train(context: Context) -> Outcome:
     outcome = replace(outcome, trainer=trainer)
     if job.recipe.search or job.recipe.second_look:
         outcome, selection = _with_second_look(context, outcome, selection, labels)
-    elif "proposal_recall" in outcome.metrics and not trial and not job.settings.keys() & {"size", "tiles", "train"}:
+    elif (
+        "proposal_recall" in outcome.metrics
+        and not (trial or job.growth)
+        and not job.settings.keys() & {"size", "tiles", "train"}
+    ):
         before = selection.metrics[ZERO_SHOT].ap if ZERO_SHOT in selection.metrics else None
         if hint := advice(trainer, outcome.metrics["proposal_recall"], before, selection.metrics[selection.chosen].ap):
             outcome.metrics["advice"] = hint
@@ -134,9 +139,10 @@ def _with_second_look(
     return replace(outcome, metrics=outcome.metrics | {"gigaflops": cost}), selection
 
 
-def _warn_of_empty_classes(trainer: Trainer) -> None:
+def _warn_of_empty_classes(trainer: Trainer, kept: Collection[str]) -> None:
     shots, start = trainer.shots, trainer.start
-    if empty := [name for name, boxes in zip(shots.names, shots.box_counts(), strict=True) if not boxes]:
+    counts = zip(shots.names, shots.box_counts(), strict=True)
+    if empty := [name for name, boxes in counts if not boxes and name not in kept]:
         stay = f"stay {'as they are' if start.thresholds else 'zero-shot'}: nothing is trained for or against them"
         fate = stay if start.thresholds or start.zero_shot else "cannot be learned"
         log.warning("%s has no boxes of %s. Such classes %s.", shots.source, listed(empty), fate)

@@ -13,7 +13,8 @@ from ..errors import FsodError
 from ..evaluation import Metrics
 from ..models import Network, NetworkSpec, build_network
 from ..progress import log
-from ..runs import Manifest, build_base, is_run, read_manifest, read_tensors
+from ..runs import Manifest, build_base, is_run, latest_tensors, read_manifest
+from .growth import Growth
 from .recipe import Recipe
 
 # With about ten boxes, a smaller gain in one class's AP is more often luck than a better prompt.
@@ -32,8 +33,14 @@ class Initialisation:
     overlapping: tuple[tuple[int, int], ...]  # the pairs of those that it knew to share objects
 
 
-def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> Initialisation:
-    vectors = _read_vectors(Path(recipe.class_vectors), len(dataset.names)) if recipe.class_vectors else None
+def starting_network(
+    recipe: Recipe, dataset: Dataset, device: torch.device, growth: Growth | None = None
+) -> Initialisation:
+    vectors = None
+    if recipe.class_vectors:
+        rows = growth.given.names if growth else dataset.names
+        order = [rows.index(name) if name in rows else 0 for name in dataset.names]  # kept rows are inherited below
+        vectors = _read_vectors(Path(recipe.class_vectors), len(rows))[order]
     phrases = {class_indices(dataset, [name])[0]: list(some) for name, some in recipe.prompts.items()}
     path = Path(recipe.weights or "")
     earlier = read_manifest(path) if recipe.weights and is_run(path) else None
@@ -47,7 +54,7 @@ def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> 
     learned = earlier.decoding.classes if earlier and same_classifier else ()
     new = set(dataset.names) - set(learned)
     if lost := [name for name in learned if name not in dataset.names]:
-        log.warning("The new run will not know %s from %s. To keep a class, list it in the data.", listed(lost), path)
+        log.warning("The new run will not know %s from %s. --keep-classes keeps them.", listed(lost), path)
     has_text = spec.classifier == "text" and network.base.source != "imagenet"
     zero_shot = has_text or not new or bool(earlier and recipe.class_vectors)
     if recipe.steps and not zero_shot and {"auto", *recipe.family.classifier_parts}.isdisjoint(recipe.parts):
@@ -68,10 +75,10 @@ def starting_network(recipe: Recipe, dataset: Dataset, device: torch.device) -> 
     if vectors is not None:
         network.set_class_vectors(vectors)
     inherited = _inherit(network, path, earlier, dataset.names, learned) if earlier else frozenset()
-    if earlier and recipe.class_vectors and vectors is not None:
+    if earlier and recipe.class_vectors and vectors is not None and not growth:
         network.set_class_vectors(vectors)
     thresholds = dict(zip(learned, earlier.decoding.thresholds, strict=False)) if earlier else {}
-    if earlier and earlier.second_look:
+    if earlier and earlier.second_look and not growth:
         log.warning("The second look of %s is not carried over, nor are its thresholds. `second_look` tries one.", path)
         thresholds = {}
     now = {index: dataset.names.index(name) for index, name in enumerate(learned) if name in dataset.names}
@@ -120,7 +127,7 @@ def _inherit(
     network: Network, path: Path, earlier: Manifest, names: Sequence[str], learned: Sequence[str]
 ) -> frozenset[str]:
     """Take over an earlier run's tensors. Rows that belong to a class follow its name."""
-    tensors, own = read_tensors(path, earlier), network.state_dict()
+    tensors, own = latest_tensors(path, earlier), network.state_dict()
     rows = [index for index, name in enumerate(names) if name in learned]
     earlier_rows = [learned.index(names[index]) for index in rows]
     by_class = network.class_tensors()

@@ -1,8 +1,9 @@
 """All that a fine-tuning is asked to do, read and checked before torch is even imported."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,8 @@ from ..data import (
     Dataset,
     Sample,
     Slicer,
-    choose_subset,
+    combine,
     draw_split,
-    find_subsets,
-    read_checked,
-    read_further,
     read_unlabelled,
     shared_images,
     with_backgrounds,
@@ -26,7 +24,9 @@ from ..models import DINOV2
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
 from .fast.points import Timer
-from .recipe import REST, Recipe, make_recipe, read_settings, with_current_keys
+from .growth import Growth, check_growth, inherited_settings, plan_growth
+from .recipe import Recipe, make_recipe, read_settings, with_current_keys
+from .sources import is_pasted, validates_on_rest, within_own_classes
 
 
 class Sliced(NamedTuple):
@@ -50,6 +50,8 @@ class Job:
     unlabelled: tuple[Sample, ...] = ()
     timer: Timer | None = None  # for a recipe that cuts. Exporting lies above training, so the caller lends it.
     sliced: Sliced | None = None
+    growth: Growth | None = None
+    pasted: tuple[str, ...] = ()  # the classes with shots that are crops, pasted into scenes
 
 
 def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,6 +64,7 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
         earlier = read_manifest(Path(weights))
         if (from_file.get("search") or from_file.get("cut")) and not flags.get("model"):  # its model is only a start
             settings.pop("model", None)
+        keeps = make_recipe({"keep_classes": settings.get("keep_classes")}, where).keep_classes
         settings = {
             "model": earlier.network.model,
             "classifier": earlier.network.classifier,
@@ -69,43 +72,11 @@ def gather_settings(config: Path | None, flags: Mapping[str, Any]) -> dict[str, 
             "nms_iou": earlier.decoding.nms_iou,
             "max_detections": earlier.decoding.max_detections,
             **({"slice": earlier.decoding.slice} if earlier.decoding.slice else {}),
+            **(inherited_settings(earlier, settings) if keeps else {}),
         } | settings
-    make_recipe(settings, where)
+    if (recipe := make_recipe(settings, where)).keep_classes:
+        check_growth(recipe)
     return settings
-
-
-def read_data(
-    data: Path | Dataset,
-    images: Path | None,
-    settings: Mapping[str, Any],
-    *,
-    val: Dataset | None = None,
-    own_validation: bool = True,
-) -> tuple[Dataset, Dataset | None]:
-    """The labels to train on, and those to validate on: `val`, the setting of that name, or the folder's own."""
-    recipe, offered = make_recipe(settings), []
-    if isinstance(data, Dataset):
-        datasets = [data]
-    else:
-        subsets = find_subsets(data)
-        training = choose_subset(data, subsets, "train", recipe.shots)
-        datasets = [read_checked(training, images)]
-        offered = [subset for subset in subsets if subset.role == "val" and subset is not training]
-    if recipe.val and not validates_on_rest(settings):
-        datasets.append(read_further(val or Path(recipe.val), images, "val"))
-    elif not recipe.val and isinstance(data, Path) and own_validation and len(offered) == 1 and recipe.steps:
-        if recipe.shots:
-            log.info("With --shots, no other labels are used. To validate on %s, pass --val %s.", offered[0], data)
-        else:
-            datasets += _usable(read_checked(choose_subset(data, offered, "val"), images), datasets[0])
-    recipe.label_mapping.check(datasets)
-    labels, *rest = map(recipe.label_mapping.apply, datasets)
-    return labels, rest[0] if rest else None
-
-
-def validates_on_rest(settings: Mapping[str, Any]) -> bool:
-    """Labels that lie in a folder or file called `rest` were given that way before the word had a meaning."""
-    return settings.get("val") == REST and not Path(REST).exists()
 
 
 def _rest(dataset: Dataset, shots: Dataset, recipe: Recipe) -> Dataset:
@@ -123,18 +94,25 @@ def _rest(dataset: Dataset, shots: Dataset, recipe: Recipe) -> Dataset:
     return rest
 
 
-def _usable(validation: Dataset, training: Dataset) -> list[Dataset]:
-    """A validation set that nobody asked for must not stop the work."""
-    shared = set(shared_images(validation, training.samples))
-    classes = {index for sample in validation.samples if sample not in shared for index in sample.classes.tolist()}
-    if any(validation.names[index] in training.names for index in classes):
-        return [validation]
-    log.warning("%s has no new image with a box of a trained class, so it is not validated on.", validation.source)
-    return []
+def _drawn(datasets: Sequence[Dataset], recipe: Recipe, growth: Growth | None) -> Dataset:
+    """`shots` boxes of a class from all the datasets together. Crops were drawn before they were pasted."""
+    whole, naive = combine(datasets), recipe.negatives == "naive"
+    if growth:
+        datasets = [growth.only_added(one) for one in datasets if not set(one.names).isdisjoint(growth.added)]
+    pieces, boxed = datasets, [one for one in datasets if not is_pasted(one)]
+    if recipe.shots and boxed:
+        pieces = [draw_split(combine(boxed), recipe.shots, recipe.seed), *filter(is_pasted, datasets)]
+    if len(pieces) > 1:  # the classes stay in order of first mention
+        pieces = [replace(growth.only_added(whole) if growth else whole, samples=(), former=()), *pieces]
+    shots = replace(combine(pieces, complete=naive), source=whole.source, former=whole.former)
+    can_ask = recipe.teachers != ("zero-shot",) or (recipe.classifier == "text" and recipe.weights != "imagenet")
+    if len(datasets) > 1 and recipe.negatives != "declared" and not (recipe.has_teachers and can_ask):
+        shots = within_own_classes(shots, datasets)
+    return growth.with_kept(shots, complete=naive) if growth else shots
 
 
 def plan(
-    dataset: Dataset,
+    data: Dataset | Sequence[Dataset],
     validation: Dataset | None,
     out: Path,
     settings: Mapping[str, Any],
@@ -151,11 +129,18 @@ def plan(
         raise FsodError(f"--weights {recipe.weights} does not exist. Give a checkpoint, a model folder or a run.")
     if recipe.crop_encoder and not Path(recipe.crop_encoder).expanduser().is_dir():
         raise FsodError(f"--crop-encoder {recipe.crop_encoder} is not a folder. Give a copy of {DINOV2.name}.")
-    if recipe.steps and not any(dataset.box_counts()):
+    datasets = [data] if isinstance(data, Dataset) else data
+    dataset = combine(datasets)
+    growth = plan_growth(recipe, dataset) if recipe.keep_classes else None
+    if recipe.steps and not any((growth.only_added(dataset) if growth else dataset).box_counts()):
         raise FsodError(f"{dataset.source} has no boxes to train on. Label some, or pass --steps 0 for zero-shot.")
-    shots = draw_split(dataset, recipe.shots, recipe.seed) if recipe.shots else dataset
+    shots = _drawn(datasets, recipe, growth)
     if validation is None and validates_on_rest(settings):
-        validation = _rest(dataset, shots, recipe)
+        if not (boxed := [one for one in datasets if not is_pasted(one)]):
+            raise FsodError("--val rest takes labelled images, and crops are none. Give such images to --val.")
+        validation = _rest(combine(boxed, complete=True), shots, recipe)
+    if validation and growth:
+        validation = growth.only_added(validation)
     if recipe.backgrounds:
         shots = with_backgrounds(shots, Path(recipe.backgrounds).expanduser(), validation)
     if validation:
@@ -163,10 +148,13 @@ def plan(
         check_scorable(validation)
         if not set(validation.names) & set(shots.names):
             raise FsodError(f"--val {validation.source} has none of the classes of {shots.source}. Check their names.")
-        compare_classes(shots.names, validation)
+        compare_classes(growth.added if growth else shots.names, validation)
     unlabelled: tuple[Sample, ...] = ()
     if recipe.unlabelled and recipe.negatives != "completed":
         log.warning("Only --negatives completed learns from unlabelled images, so %s is not used.", recipe.unlabelled)
     elif recipe.unlabelled:
         unlabelled = read_unlabelled(shots, Path(recipe.unlabelled).expanduser(), validation, recipe.max_unlabelled)
-    return Job(settings, recipe, shots, validation, out, device, overwrite, devices, unlabelled)
+    crops = {name for one in filter(is_pasted, datasets) for name in compress(one.names, one.box_counts())}
+    pasted = tuple(name for name in (growth.added if growth else shots.names) if name in crops)
+    job = Job(settings, recipe, shots, validation, out, device, overwrite, devices, unlabelled)
+    return replace(job, growth=growth, pasted=pasted)

@@ -1,5 +1,6 @@
 """From a finished training to a run: its thresholds, its figures and its files."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..data import count_seen
+from ..data import Dataset, count_seen, listed
 from ..evaluation import (
     Measured,
     Training,
@@ -24,7 +25,9 @@ from ..runs import REPORT, LookRecord, Run, is_run, write_run
 from ..runtime import Decoding, one_label_each
 from .completion.labels import Labels
 from .context import Context
+from .grown import added_head, grown_decoding, kept_figures, of_added, with_earlier_labels, with_room
 from .loop import LossHistory
+from .recipe import Recipe
 from .selection import ZERO_SHOT, Selection
 from .slicing import ON_SLICES, found_in_originals, slice_advice
 from .state import trained_parameters
@@ -69,8 +72,7 @@ def with_selection(outcome: Outcome, selection: Selection, labels: Labels) -> Ou
     warn_of_unfound(
         metrics[chosen], decoding.classes, "the shots" if selection.source == "training" else "held-out labels"
     )
-    earlier = Path(recipe.weights or "")
-    seen = count_seen(held_out, read_trained(earlier), earlier) if recipe.weights and is_run(earlier) else 0
+    seen = _seen_before(held_out, recipe)
     figures = {
         "steps": 0 if chosen == ZERO_SHOT else chosen.stop(recipe.steps),
         "strength": chosen.strength,
@@ -96,8 +98,15 @@ def with_selection(outcome: Outcome, selection: Selection, labels: Labels) -> Ou
 
 def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
     trainer, decoding, measured = outcome.trainer, outcome.decoding, outcome.measured
-    if measured and (sliced := context.job.sliced) and is_run(earlier := Path(trainer.recipe.weights or "-")):
-        measured = replace(measured, seen=count_seen(sliced.validation or sliced.shots, read_trained(earlier), earlier))
+    settings, growth = trainer.recipe.to_json(), context.job.growth
+    if measured and (sliced := context.job.sliced):
+        measured = replace(measured, seen=_seen_before(sliced.validation or sliced.shots, trainer.recipe))
+    if growth:
+        decoding, measured = (
+            grown_decoding(decoding, growth, context.job.sliced.shots if context.job.sliced else context.job.shots),
+            measured and of_added(measured, growth),
+        )
+        settings["candidates"] = with_room(trainer.recipe.candidates, growth)
     thresholds = dict(zip(decoding.classes, decoding.thresholds, strict=True))
     expected = unmeasured(decoding.classes)
     if measured and not measured.seen:
@@ -108,6 +117,10 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
         decoding = replace(decoding, slice=sliced.slicer.side)
         expected = replace(expected, basis=expected.basis + ON_SLICES * bool(measured and not measured.seen))
     metrics = outcome.metrics | {"thresholds": thresholds} | expected.to_json()
+    if pasted := context.job.pasted if measured and measured.source != "validation" else ():
+        metrics |= _on_pasted(metrics, pasted)
+    if growth:
+        metrics, split = metrics | kept_figures(metrics, growth), with_earlier_labels(split, growth)
     metrics |= {"slice": decoding.slice} if sliced else {"advice": hint} if (hint := slice_advice(context.job)) else {}
     documents = {"metrics": metrics, "negatives": outcome.negatives, "losses": {"trainings": outcome.losses}}
     write_run(
@@ -116,15 +129,40 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
         trained_parameters(trainer.network).keys()
         | adapter_parameters(trainer.network).keys()
         | trainer.start.inherited,
-        settings=trainer.recipe.to_json(),
+        settings=settings,
         decoding=decoding,
         split=split,
         documents=documents | ({"found": found} if found else {}),
         overwrite=context.job.overwrite,
         second_look=outcome.second_look,
+        added_to=growth and (growth.run, added_head(growth)),
     )
     context.checkpoints.discard()
     if measured:
         training = Training(context.shots, metrics, outcome.negatives, outcome.losses, outcome.found)
-        write_report(path / REPORT, path.name, measured, thresholds, training)
+        title = path.name + ", on pasted crops: these figures may not hold on real images" * bool(pasted)
+        write_report(path / REPORT, title, measured, thresholds, training)
     return Run(path, trainer.recipe.model, decoding.classes, metrics)
+
+
+def _seen_before(held_out: Dataset, recipe: Recipe) -> int:
+    """By the run that this one goes on from. Classes that are added to it were not trained there."""
+    earlier = Path(recipe.weights or "")
+    if not recipe.weights or not is_run(earlier) or recipe.keep_classes:
+        return 0
+    return count_seen(held_out, read_trained(earlier), earlier)
+
+
+def _on_pasted(metrics: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """Each crop is in several scenes, so not even the held-out ones are new."""
+    ranges = metrics["expected"] | unmeasured(names).ranges
+    others = ranges != unmeasured(list(ranges)).ranges
+    return {
+        "measured_on_pasted": list(names),
+        "expected": ranges,
+        "expected_basis": f"The AP and thresholds of {listed(names)} come from crops pasted into made-up scenes, and "
+        "may not hold on real images. Their precision and recall there are unknown."
+        + f" {metrics['expected_basis']}"
+        * others,
+        "expected_advice": "Run `fsod-deploy calibrate` on a few fully labelled real images, or pass those to --val.",
+    }

@@ -103,6 +103,8 @@ def completed_labels(context: Context, ready: Ready) -> Labels:
     recipe = ready.trainer.recipe
     if recipe.negatives != "completed" or context.pool.fully_labelled:
         return ready.labels
+    if (growth := context.job.growth) and growth.only_added(context.pool).fully_labelled:
+        return ready.labels
     return complete_by_folds(ready.trainer, ready.labels, context.naming_crops, recipe.completion_rounds)
 
 

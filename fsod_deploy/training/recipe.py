@@ -68,6 +68,7 @@ class Recipe(BaseModel):
     # The network
     model: str = DEFAULT_MODEL
     weights: Text | None = None
+    keep_classes: bool = False
     class_vectors: Text | None = None
     prompts: dict[str, Texts] = {}
     classifier: ClassifierKind = "text"

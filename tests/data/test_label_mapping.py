@@ -9,7 +9,7 @@ from fsod_deploy.data.inspection import inspect_dataset
 from fsod_deploy.data.label_mapping import LabelMapping
 from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.splits import draw_split
-from fsod_deploy.training.job import plan, read_data
+from fsod_deploy.training import plan, read_sources
 from fsod_deploy.training.selection import outside
 from tests.data.exports import HEIGHT, SCENE, WIDTH, scene_of, voc
 from tests.data.support import dataset, datasets, logged, sample
@@ -99,7 +99,7 @@ def test_a_folder_validates_on_its_own_set_without_the_trained_images(tmp_path):
     shutil.copyfile(tmp_path / "data" / "train" / "two.jpg", valid / "copy.jpg")
     assert "two.jpg" in inspect_dataset(valid.parent).warnings[0]
     with logged() as messages:
-        job = plan(*read_data(valid.parent, None, {}), tmp_path / "run", {}, None, False)
+        job = plan(*read_sources([valid.parent], None, {}), tmp_path / "run", {}, None, False)
     assert scene_of(job.validation) == {"new": [CAT]}
     assert "left out of validation: copy.jpg" in messages[-1]
-    assert read_data(valid.parent, None, {"shots": 1})[1] is None  # a K-shot run sees only its shots
+    assert read_sources([valid.parent], None, {"shots": 1})[1] is None  # a K-shot run sees only its shots

@@ -9,7 +9,7 @@ import pytest
 from fsod_deploy.data.formats.coco_writer import write_coco
 from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.synthetic.workbench import draw_workbench
-from fsod_deploy.training.job import read_data
+from fsod_deploy.training import read_sources
 from tests.data.support import logged
 from tests.support import run_cli
 from tests.training.support import stored
@@ -19,7 +19,7 @@ def test_validation_keeps_its_own_images_where_images_has_their_namesakes(workbe
     own, images = draw_workbench(tmp_path / "own", "train", 2, seed=5), workbench.parent / "images"
     bare = shutil.copy(workbench.with_name("test.json"), tmp_path)
     for labels, folder in ((own, own.parent / "images"), (bare, images)):
-        _, validation = read_data(workbench, images, {"val": labels})
+        _, validation = read_sources([workbench], images, {"val": labels})
         assert {sample.path.parent for sample in validation.samples} == {folder}
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from annotated_types import Ge, Interval
 
+from ...errors import FsodError
 from ..family import ADAPTERS, Download, ModelFamily, Setting
 from ..spec import NetworkSpec
 from ..survey import Plan, Survey
@@ -103,8 +104,14 @@ def _downloads() -> Iterator[Download]:
 
 
 def _write_detectron2(network: "Detic", names: Sequence[str], folder: Path) -> None:
+    from .head import DeticHead
     from .official import write_official
 
+    if not isinstance(network.get_submodule("head"), DeticHead):
+        raise FsodError(
+            "A run that gained classes with --keep-classes has several heads, and Detic's layout holds one. "
+            "Use onnx, or train on the old data and the new together."
+        )
     write_official(network, names, folder)
 
 
@@ -127,8 +134,8 @@ DETIC = ModelFamily(
         "nms_rounds": Setting(Annotated[int, Interval(ge=1, le=1024)]),
         "tower_convs": Setting(_TowerConvs),
         "cascade_stages": Setting(_CascadeStages),
-        "sampled_boxes": Setting(Annotated[int, Ge(4)]),
-        "training_proposals": Setting(Annotated[int, Ge(1)]),
+        "sampled_boxes": Setting(Annotated[int, Ge(4)], only_training=True),
+        "training_proposals": Setting(Annotated[int, Ge(1)], only_training=True),
     },
     any_canvas=True,
     downloads=_downloads,

@@ -41,7 +41,8 @@ def assign_negatives(
     images = []
     for sample, one in zip(dataset.samples, masks, strict=True):
         labelled = np.isin(np.arange(len(names)), sample.classes)
-        absent, masked = one.negatives & ~labelled, ~one.negatives & ~labelled
+        negatives = one.negatives & ~one.partial
+        absent, masked = negatives & ~labelled, ~negatives & ~labelled
         # Of two long lists that are each other's complement, the shorter one says it all.
         key, classes = (
             ("negatives", absent) if len(names) <= 100 or absent.sum() <= masked.sum() else ("masked", masked)
