@@ -86,7 +86,8 @@ class VideoReader:
         self._ended = False
         self._error: BaseException | None = None
         self._decoded = self._dropped = self._given = 0
-        self._time, self._arrived = 0.0, time.monotonic()  # of the last frame
+        self._time = 0.0  # of the last frame
+        self._opened = time.monotonic()
         decoder = Decoder(source)
         self.live, self.rate = decoder.live, decoder.rate / every
         self._thread = threading.Thread(target=self._run, args=(decoder,), name="fsod-deploy video", daemon=True)
@@ -103,7 +104,7 @@ class VideoReader:
         if self._thread is not threading.current_thread():  # the garbage collector may run in any
             self._thread.join(_JOIN_SECONDS)
         if self.live:
-            say, name = log.warning if self._dropped else log.info, self._source.name
+            say, name = log.warning if self._dropped else log.info, self._source.title
             say("%s: dropped %d of %d frames to keep up.", name, self._dropped, self._dropped + self._given)
 
     def __iter__(self) -> Iterator[RawFrame]:
@@ -142,12 +143,12 @@ class VideoReader:
         from .video_decoding import Decoder
 
         decoder: Decoder | None = first
-        name, pause = self._source.name, _FIRST_PAUSE_SECONDS
-        lost = time.monotonic()
+        name, pause = self._source.title, _FIRST_PAUSE_SECONDS
+        lost, start = time.monotonic(), 0.0
         while True:
             before = self._decoded
             if decoder:
-                problem = self._read(decoder, self._time + time.monotonic() - self._arrived if before else 0.0)
+                problem = self._read(decoder, start if before else 0.0)
                 if self._stopped.is_set() or (decoder.has_end and not problem):
                     return
                 problem = problem or "the stream ended"
@@ -161,6 +162,7 @@ class VideoReader:
             if self._stopped.wait(pause):
                 return
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            start = max(time.monotonic() - self._opened, self._time + float(1 / first.rate))
             try:
                 decoder = Decoder(self._source)
             except VideoError:
@@ -180,7 +182,7 @@ class VideoReader:
                         self._stopped.wait(began + decoded.time - time.monotonic())
                     if self._stopped.is_set():
                         break
-                    self._time, self._arrived = start + decoded.time, time.monotonic()
+                    self._time = start + decoded.time
                     if self._decoded % self._every == 0:
                         self._hand_over(decoded)
                     self._decoded += 1
@@ -203,9 +205,9 @@ class VideoReader:
                 self._changed.notify_all()
 
     def _failure(self, what: str, problem: str, fix: str) -> VideoError:
-        name = self._source.name
+        name, title = self._source.name, self._source.title
         if not self._decoded:
-            return VideoError(f"{name} {what} before its first frame ({problem}). {fix}", path=name)
+            return VideoError(f"{title} {what} before its first frame ({problem}). {fix}", path=name)
         frame, seconds = self._decoded - 1, round(self._time, 6)
-        message = f"{name} {what}: stopped after frame {frame}, at {seconds:.2f} s ({problem}). {fix}"
+        message = f"{title} {what}: stopped after frame {frame}, at {seconds:.2f} s ({problem}). {fix}"
         return VideoError(message, path=name, frame=frame, time=seconds)

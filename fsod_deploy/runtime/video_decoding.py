@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -116,7 +117,8 @@ class Decoder:
         last_frame = time.monotonic()
         while True:
             try:
-                for packet in self._container.demux(self._video):
+                packets = self._container.demux(self._video)
+                for packet in map(_copied, packets) if self._source.kind == "camera" else packets:
                     with suppress(av.FFmpegError):
                         for frame in self._video.decode(packet):
                             yield frame
@@ -217,8 +219,8 @@ def _open(source: VideoSource) -> InputContainer:
         missing, reason = False, "this system's FFmpeg cannot open such a source"
     if missing and source.kind == "file":
         raise VideoError(f"{source.name} does not exist. Check the path.", path=source.name, missing=True)
-    name = f"Camera {source.name}" if source.kind == "camera" else source.name
-    raise VideoError(f"{name} cannot be opened as a video ({reason}). {_FIXES[source.kind]}", path=source.name)
+    problem = f"{source.title} cannot be opened as a video ({reason})."
+    raise VideoError(f"{problem} {_FIXES[source.kind]}", path=source.name)
 
 
 def _main_video(container: InputContainer, source: VideoSource) -> av.VideoStream:
@@ -236,6 +238,14 @@ def _main_video(container: InputContainer, source: VideoSource) -> av.VideoStrea
     else:
         return video
     raise VideoError(f"{source.name} {problem}", path=source.name)
+
+
+def _copied(packet: "av.Packet[Any]") -> "av.Packet[Any]":
+    """A camera's packet, and a raw frame in it, lie in the driver's memory, which is gone once the camera is closed."""
+    copy: av.Packet[Any] = av.Packet(packet.size)
+    copy.update(packet)
+    copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
+    return copy
 
 
 def _display_matrix(frame: av.VideoFrame) -> tuple[int, int, int, int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from ..edition import require_extra
 from ..errors import FsodError, VideoError
 
 VIDEO_SUFFIXES = frozenset(
@@ -38,6 +39,10 @@ class VideoSource:
     format: str | None = None
 
     @property
+    def title(self) -> str:
+        return f"Camera {self.name}" if self.kind == "camera" else self.name
+
+    @property
     def surely_live(self) -> bool:
         return self.kind in ("stream", "camera")
 
@@ -58,6 +63,7 @@ def is_video(name: str) -> bool:
 def video_source(source: object) -> VideoSource:
     if isinstance(source, bool) or not isinstance(source, str | os.PathLike | int):
         raise FsodError(f"A video is a path, a stream's address or a camera's number; got {type(source).__name__}.")
+    require_extra("av")
     text = str(source) if isinstance(source, int) else os.fsdecode(source)
     if scheme := _SCHEME.match(text):
         name, protocol = without_secrets(text), scheme[1].lower()

@@ -202,6 +202,22 @@ def test_a_lost_stream_is_reconnected_and_its_frames_count_on():
     assert f"http://me:***@{host}/video was lost after frame 39" in "\n".join(messages)
 
 
+def test_the_time_counts_a_silence_after_which_the_last_frames_come_late(tmp_path):
+    remaining = [write_video(tmp_path / "a.ts", [numbered(number)] * 8).read_bytes() for number in (2, 1)]
+
+    def answer(request):
+        request.send_response(200)
+        request.end_headers()
+        request.wfile.write(remaining.pop() if remaining else b"")
+        threading.Event().wait(0.8 * len(remaining))
+
+    with http_server(answer) as host:
+        frames = Reader().predict_video(f"http://{host}/a.ts", reconnect=5)
+        later = next(one for one in frames if number_of(one.image) == 2)
+        frames.close()
+    assert later.time >= 1
+
+
 def test_a_stream_that_stays_lost_is_given_up():
     with camera(range(40)) as host:
         frames, error = until_error(f"http://me:s3cret@{host}/video", reconnect=0.3)
