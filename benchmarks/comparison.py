@@ -1,4 +1,4 @@
-"""How often the interval of `evaluate --against` holds the true difference, and what it costs, on simulated detectors."""
+"""How often the interval of `evaluate --against` holds the true difference of simulated detectors, and its cost."""
 
 import runpy
 import time

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from fsod_deploy.edition import RUNTIME_ONLY, lacking, needs_full
 from fsod_deploy.errors import FsodError, UsageError
 from fsod_deploy.files import writing
 from fsod_deploy.progress import log_to_stderr
@@ -38,16 +39,21 @@ _COMMANDS = (
     "cache",
     "completion",
 )
+_IN_RUNTIME = ("predict", "benchmark", "doctor")
 
 
 class _Commands(click.Group):
     """Finds the command NAME in `NAME.py`, and turns expected failures into a message and an exit status."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_IN_RUNTIME if RUNTIME_ONLY else _COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+        if cmd_name in self.list_commands(ctx):
+            return import_module(f"{__name__}.{cmd_name}").command
+        if cmd_name in _COMMANDS and not ctx.resilient_parsing:
+            raise click.ClickException(str(needs_full(f"`fsod-deploy {cmd_name}`")))
+        return None
 
     def main(self, *arguments: Any, **options: Any) -> Any:
         with nullcontext() if "_FSOD_DEPLOY_COMPLETE" in os.environ else printable_output():  # a shell reads bytes
@@ -64,6 +70,10 @@ class _Commands(click.Group):
             raise click.UsageError(str(error), click.Context(self.get_command(ctx, name) or self, ctx, name)) from None
         except (FsodError, OSError) as error:
             raise click.ClickException(str(error)) from None
+        except ModuleNotFoundError as error:
+            if not RUNTIME_ONLY:
+                raise
+            raise click.ClickException(str(lacking(str(error.name).partition(".")[0]))) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

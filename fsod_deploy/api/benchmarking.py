@@ -5,9 +5,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from ..data import generated_images
+from ..edition import require_extra
 from ..errors import UsageError
 from ..progress import log
-from ..runtime import Detector
+from ..runtime import Detector, SlicedDetector
 from ..serving import Benchmark, Connection, machine, measure, read_images
 from ..serving import plot as draw_plot
 from .arguments import StrPath, as_counts, as_text, optional_int, optional_path, several
@@ -44,6 +45,8 @@ def benchmark(
     requests, file = optional_int(requests, "requests"), optional_path(plot, "plot")
     if file and (file.suffix.lower() not in _PLOTS or file.is_dir()):
         raise UsageError(f"For --plot, give a file name that ends in one of {', '.join(_PLOTS)}.")
+    if file:
+        require_extra("matplotlib")
     named = {
         f"{target!r} #{number}" if isinstance(target, Detector) else target_text(target): target
         for number, target in enumerate(several(targets), 1)
@@ -68,7 +71,17 @@ def benchmark(
             own = precision if name in runs or not runs else None
             place = device if name in closed or not closed else None
             detectors[name] = stack.enter_context(open_target(target, place, connection=connection, precision=own))
+            _say_if_sliced(name, detectors[name])
         reports = measure(detectors, encoded, batches, concurrencies, requests)
     if file:
         draw_plot(reports, file)
     return Benchmark(tuple(reports), images is None, machine())
+
+
+def _say_if_sliced(name: str, detector: Detector) -> None:
+    if isinstance(detector, SlicedDetector):
+        side = detector.side
+    else:
+        side = decoding.slice if detector._server() and (decoding := detector._own_decoding()) else 0
+    if side:
+        log.warning("%s looks at slices of %d pixels, so its time grows with the size of the images.", name, side)

@@ -4,17 +4,17 @@ import os
 import platform
 import shutil
 from collections.abc import Callable, Iterator
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from ..edition import EXTRAS, INSTALL_FULL, RUNTIME_ONLY, lacking
 from ..errors import FsodError
 from ..files import cache_root
-from ..models import FAMILIES, helper_downloads
 from ..runtime import find_gpu, processor_name, too_old, usable_cores
 from ..version import __version__
-from .storage import cache
 
 _LITTLE_ROOM = 2e9
 
@@ -37,6 +37,8 @@ def doctor() -> list[Finding]:
         "Weights": _weights,
         "Cache": _cache,
     }
+    if RUNTIME_ONLY:
+        checks = {name: checks[name] for name in ("Machine", "ONNX Runtime")} | {"Extras": _extras}
     findings: list[Finding] = []
     for name, check in checks.items():
         try:
@@ -49,7 +51,10 @@ def doctor() -> list[Finding]:
 
 
 def _machine() -> Iterator[Finding]:
-    yield Finding("fsod-deploy", f"{__version__}, on Python {platform.python_version()}")
+    yield Finding(
+        "fsod-deploy-runtime" if RUNTIME_ONLY else "fsod-deploy",
+        f"{__version__}, on Python {platform.python_version()}",
+    )
     yield Finding("CPU", f"{processor_name()}, {usable_cores()} usable cores")
     if gpu := find_gpu():
         yield Finding("GPU", f"{gpu.name}, compute capability {gpu.capability}")
@@ -73,6 +78,10 @@ def _pytorch() -> Iterator[Finding]:
 def _onnx_runtime() -> Iterator[Finding]:
     from ..runtime import working_providers
 
+    builds = "onnxruntime", "onnxruntime-gpu"
+    if find_gpu() and all(any(distributions(name=name)) for name in builds):
+        fix = f"Keep one: pip uninstall --yes {' '.join(builds)}, then pip install onnxruntime-gpu."
+        yield Finding("ONNX Runtime builds", f"{' and '.join(builds)}, which overwrite each other's files", fix)
     version, providers = working_providers()
     yield Finding("ONNX Runtime", f"{version}, with {', '.join(providers)}")
 
@@ -83,6 +92,13 @@ def _tensorrt() -> Iterator[Finding]:
     version = import_tensorrt().__version__
     import_cudart()
     yield Finding("TensorRT", version, None if find_gpu() else "It needs an NVIDIA GPU.")
+
+
+def _extras() -> Iterator[Finding]:
+    for module, (extra, *_) in EXTRAS.items():
+        name, fix = f"Extra {extra}", str(lacking(module))
+        yield Finding(name, "installed") if find_spec(module) else Finding(name, "not installed", fix)
+    yield Finding("fsod-deploy", "not installed", f"It is only needed to train, export and serve. {INSTALL_FULL}")
 
 
 def _triton() -> Iterator[Finding]:
@@ -98,12 +114,16 @@ def _detectron2() -> Iterator[Finding]:
 
 
 def _weights() -> Iterator[Finding]:
+    from ..models import FAMILIES, helper_downloads
+
     for name, cached, offline in chain(*(family.downloads() for family in FAMILIES), helper_downloads()):
         fix = f"Its first use downloads it. Without a network, {offline}."
         yield Finding(name, "cached") if cached else Finding(name, "not cached", fix)
 
 
 def _cache() -> Iterator[Finding]:
+    from .storage import cache
+
     root = cache_root().absolute()
     home: Path = next(folder for folder in (root, *root.parents) if folder.exists())
     free, used = shutil.disk_usage(home).free, sum(usage.bytes for usage in cache().values())
