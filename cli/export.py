@@ -12,7 +12,7 @@ from .shared import PATH, TableChoice, device_option, images_option, json_option
 
 @click.command("export")
 @click.argument("run", type=PATH)
-@click.option("--out", type=PATH, required=True, metavar="REPO", help="The model repository to make or add to.")
+@click.option("--out", type=PATH, required=True, metavar="REPO", help="The repository to make or add to, or FILE.onnx.")
 @click.option("--name", metavar="TASK", help="The served model's name. [default: the run's folder name]")
 @click.option("--format", type=TableChoice(backend_names), default="onnx", show_default=True)
 @click.option("--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", show_default=True)
@@ -25,6 +25,7 @@ from .shared import PATH, TableChoice, device_option, images_option, json_option
 def command(run: Path, out: Path, as_json: bool, **options: Any) -> None:
     """Add a run to a Triton model repository, after checking that the export gives the run's detections.
 
+    With --format standalone, --out FILE.onnx gets one file that needs ONNX Runtime alone, from pixels to final boxes.
     With --format detectron2, REPO/TASK gets a Detic checkpoint in the official layout instead.
     """
     from fsod_deploy.export import export_run

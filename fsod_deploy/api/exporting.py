@@ -24,10 +24,10 @@ def export(
 
     Args:
         run: A `Run`, or its path.
-        out: The repository to make or add to.
+        out: The repository to make or add to, or the file for "standalone".
         name: The task's name. By default, that of the run's folder.
-        format: "onnx" or "tensorrt". With "detectron2", the returned folder holds a Detic run as a checkpoint in
-            the official layout.
+        format: "onnx" or "tensorrt". With "standalone", `out` is one .onnx file from pixels to final boxes, which is
+            returned. With "detectron2", the returned folder holds a Detic run as a checkpoint in the official layout.
         precision: "fp32", "fp16" or "int8".
         check: The labels to compare on, as a path or a `Dataset`. By default, some of the run's own images are used.
         images: The folder with the images of `check`, if they are not beside it.

@@ -7,20 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..data import Dataset, ImageSource
+from ..data import Dataset, ImageSource, read_image
 from ..errors import FsodError, ParityError
 from ..evaluation import score
 from ..models import PIXELS
 from ..progress import track
 from ..runs import TorchDetector
-from ..runtime import Arrays, Detections, ExportedDetector, postprocess, preprocess
+from ..runtime import CANDIDATE_NAMES, Arrays, Detections, ExportedDetector, StandaloneDetector, postprocess, preprocess
 from .matching import LIMITS, Agreement, agreement
 
 OWN_IMAGES = 5  # compared when no data is given
 # The run or, where plans are built without it, their ONNX graphs.
 Reference = TorchDetector | ExportedDetector
+Export = ExportedDetector | StandaloneDetector
 
-_UNCHANGED = "The repository is as it was."
+_UNCHANGED = "Nothing was written."
+_FAULT = "This is a fault of the exporter or the runtime: report it, with their versions."
 
 
 class Inexact(ParityError):
@@ -28,7 +30,7 @@ class Inexact(ParityError):
 
 
 def check_parity(
-    run: Reference, exported: ExportedDetector, images: Sequence[ImageSource], labels: Dataset | None
+    run: Reference, exported: Export, images: Sequence[ImageSource], labels: Dataset | None
 ) -> dict[str, Any]:
     """The result, for the repository's record. `labels`, if given, are those of `images`."""
     limits = LIMITS[exported.precision]
@@ -52,12 +54,14 @@ def check_parity(
     if result.share < limits.matched:
         shares = [agreement([one], [other], limits).share for one, other in zip(expected, found, strict=True)]
         worst = images[int(np.argmin(shares))]
-        where = "a generated image" if isinstance(worst, bytes) else worst
         raise Inexact(
             f"The export differs from the run, first in {first_difference(run, exported, worst)}. "
             f"{result.matched} of {result.compared} detections match, and {limits.matched:.0%} must (IoU "
-            f"{limits.iou}, score within {limits.score}); the worst is {where}. {_UNCHANGED} {_advice(exported)}"
+            f"{limits.iou}, score within {limits.score}); the worst is {_named(worst)}. "
+            f"{_UNCHANGED} {_advice(exported)}"
         )
+    if isinstance(exported, StandaloneDetector):
+        _check_outer_stages(run, exported, images[:OWN_IMAGES])
     if (exported.max_batch or 0) > size:
         _check_largest_batch(exported, images, found)
     report = _report(result, len(images)) | {"limits": limits._asdict(), "device": exported.device}
@@ -72,9 +76,32 @@ def check_parity(
     return report
 
 
-def _check_largest_batch(
-    exported: ExportedDetector, images: Sequence[ImageSource], alone: Sequence[Detections]
-) -> None:
+def _check_outer_stages(run: Reference, exported: StandaloneDetector, images: Sequence[ImageSource]) -> None:
+    """So far, a large JPEG has reached the graph in a reduced size, and no threshold has been applied."""
+    for image in images:
+        if stage := _differing_outer_stage(run, exported, image, None):
+            raise ParityError(f"The export differs from the run in {stage}, on {_named(image)}. {_UNCHANGED} {_FAULT}")
+
+
+def _differing_outer_stage(
+    run: Reference, exported: StandaloneDetector, image: ImageSource, threshold: float | None
+) -> str | None:
+    """Those around the network, which are exact in any precision."""
+    assert isinstance(run, TorchDetector)
+    pixels = np.asarray(read_image(image)[0])
+    own, outputs = preprocess(pixels, run.network.canvas), exported.run(pixels, threshold)
+    if not np.array_equal(own.pixels, outputs["pixels"][0]):  # a later Pillow may round otherwise, to no harm
+        limits = LIMITS[exported.precision]
+        if agreement([run.predict(pixels, 0)], [exported.predict(pixels, 0)], limits).share < limits.matched:
+            return "preprocessing"
+    candidates = {name: outputs[name][0] for name in CANDIDATE_NAMES}
+    expected = postprocess(candidates, own.size, own.original, run.decoding, threshold)
+    found = exported.detections(outputs)
+    same = len(expected) == len(found) and agreement([expected], [found], LIMITS["fp32"]).share == 1
+    return None if same else "postprocessing"
+
+
+def _check_largest_batch(exported: Export, images: Sequence[ImageSource], alone: Sequence[Detections]) -> None:
     """It takes the most memory, and may take other kernels."""
     limits, rows = LIMITS[exported.precision], [row % len(images) for row in range(exported.max_batch or 1)]
     advice = f"{_UNCHANGED} Export with a lower --max-batch."
@@ -86,15 +113,17 @@ def _check_largest_batch(
         raise ParityError(f"The export answers differently in a batch of {len(rows)}. {advice}")
 
 
-def _remove_floor(detector: Reference) -> None:
+def _remove_floor(detector: Reference | Export) -> None:
     if isinstance(detector, TorchDetector):
         detector.decoding = replace(detector.decoding, floor=-1)
     else:
         detector.record = detector.record.model_copy(update={"decoding": replace(detector.record.decoding, floor=-1)})
 
 
-def first_difference(run: Reference, exported: ExportedDetector, image: ImageSource) -> str:
+def first_difference(run: Reference, exported: Export, image: ImageSource) -> str:
     """Swap the export's stages into the run one at a time, and name the first that changes the detections."""
+    if isinstance(exported, StandaloneDetector):
+        return _differing_outer_stage(run, exported, image, 0) or "the trunk or the head"
     limits, record = LIMITS[exported.precision], exported.record
     if isinstance(run, ExportedDetector):
         return _differing_graph(run, exported, image)
@@ -139,7 +168,9 @@ def _report(result: Agreement, images: int) -> dict[str, Any]:
     }
 
 
-def _advice(exported: ExportedDetector) -> str:
-    if exported.precision != "fp32":
-        return "Export with --precision fp32."
-    return "In FP32 this is a fault of the exporter or the runtime: report it, with their versions."
+def _named(image: ImageSource) -> object:
+    return "a generated image" if isinstance(image, bytes) else image
+
+
+def _advice(exported: Export) -> str:
+    return _FAULT if exported.precision == "fp32" else "Export with --precision fp32."

@@ -1,8 +1,8 @@
-"""One export, from a run to a task in a model repository."""
+"""One export: from a run, through its graphs and the parity gate, to a task in a model repository."""
 
 import copy
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..data import ImageSource, generated_images, listed, read_dataset
-from ..errors import FsodError, ParityError
+from ..data import ImageSource, generated_images, listed
+from ..errors import ParityError
 from ..evaluation import detect_all, score
-from ..models import Network, choose_device, first_trunk_key, trunk_key
+from ..models import choose_device, first_trunk_key, trunk_key
 from ..progress import log
-from ..runs import SPLIT, Manifest, TorchDetector, check_record, load_network
+from ..runs import TorchDetector, load_network
 from ..runtime import TaskRecord, list_tasks
 from ..version import __version__
-from .backends.interface import Exported, TritonBackend
+from .backends.interface import Backend, Exported, TritonBackend
 from .graphs import OPSET, GraphWriter
-from .parity import OWN_IMAGES, Inexact, check_parity
+from .parity import OWN_IMAGES, Export, Inexact, check_parity
 from .repository.writer import stage_task
 from .request import Request, max_batch_for
 
@@ -32,66 +32,89 @@ _CALIBRATION_IMAGES, _INT8_IMAGES = 12, 12
 _FLOATS = " in float: "
 
 
-class _Attempt(NamedTuple):
-    trunk_key: str
+class Attempt(NamedTuple):
     floats: frozenset[str] = frozenset()  # the layers that INT8 leaves alone
+    trunk_key: str = ""  # in a repository
 
 
-@torch.inference_mode(False)  # INT8 takes gradients, whatever the calling program has set
-def export_task(request: Request, backend: TritonBackend) -> Exported:
+class Job:
+    """What every export of graphs needs: the network, its writer and the gate. `format` decides INT8's operators."""
+
+    def __init__(self, request: Request, format: str) -> None:
+        self.request, self.manifest = request, request.manifest
+        if request.proposals:
+            spec = self.manifest.network.with_settings({"proposals": request.proposals})
+            self.manifest = self.manifest.model_copy(update={"network": spec})
+        self._images, calibration = _images(request)
+        self._place = choose_device(request.device)
+        self.network = load_network(request.run, self.manifest)
+        self.graphs = GraphWriter(self.network, self.manifest.candidates, request.precision, format, calibration)
+
+    def gate(self, exported: Export, backend: Backend, floats: Collection[str]) -> dict[str, Any]:
+        precision, place = self.request.precision, self._place
+        if backend.fast_on.get(precision, exported.device) != exported.device:
+            meant = "CPUs" if exported.device == "cuda" else "GPUs"
+            log.warning("%s in --format %s is for %s, and is slow here.", precision.upper(), backend.name, meant)
+        # The graphs are written from a network on the CPU, and a further attempt may need it.
+        placed = self.network if place.type == "cpu" else copy.deepcopy(self.network).to(place)
+        run = TorchDetector(placed, self.manifest.decoding, self.manifest.candidates)
+        parity = check_parity(run, exported, self._images, self.request.check) | _cost_of_proposals(self.request, place)
+        return parity | ({"float_layers": sorted(floats)} if precision == "int8" else {})
+
+    def provenance(self, parity: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "run": {"name": self.request.run.resolve().name, "tensors_sha256": self.manifest.tensors_sha256},
+            "network": asdict(self.manifest.network),
+            "former_classes": self.manifest.former_classes,
+            "base_sha256": self.manifest.base.sha256,
+            "opset": OPSET,
+            "versions": {"fsod-deploy": __version__, "torch": version("torch"), "onnx": version("onnx")},
+            "parity": parity,
+        }
+
+
+def first_exact(attempts: Iterable[Attempt], write: Callable[[Attempt], Exported]) -> Exported:
     """INT8 is tried with ever more layers in float, until it passes the gate."""
-    manifest = request.manifest
-    if request.proposals:
-        manifest = manifest.model_copy(
-            update={"network": manifest.network.with_settings({"proposals": request.proposals})}
-        )
-    images, calibration = _images(request)
-    network = load_network(request.run, manifest)
-    graphs = GraphWriter(network, manifest.candidates, request.precision, backend.name, calibration)
-    kind = f"int8 {backend.name}" if request.precision == "int8" else request.precision  # their graphs differ
-    key, former = (
-        f"{trunk_key(network, training=False)} {kind} {_GRAPH_REVISION}",
-        f"{first_trunk_key(network)} {kind} 2",
-    )
-    write = partial(_export, request, manifest, backend, network, graphs, images)
-    if request.precision != "int8":
-        return write(_Attempt(key), [former])
     tried, refusal = set(), None
-    for attempt in _int8_attempts(request.out, graphs, key, former):
+    for attempt in attempts:
         if attempt in tried:
             continue
         if refusal:
             log.info("That is too far from the run. Trying again with %d layers in float.", len(attempt.floats))
         tried.add(attempt)
         try:
-            return write(attempt, [])
+            return write(attempt)
         except Inexact as error:
             refusal = error
     raise ParityError(f"{refusal} Keeping the {len(attempt.floats)} worst layers in float was not enough.")
 
 
-def _int8_attempts(repository: Path, graphs: GraphWriter, key: str, former: str) -> Iterator[_Attempt]:
+@torch.inference_mode(False)  # INT8 takes gradients, whatever the calling program has set
+def export_task(request: Request, backend: TritonBackend) -> Exported:
+    job = Job(request, backend.name)
+    kind = f"int8 {backend.name}" if request.precision == "int8" else request.precision  # their graphs differ
+    key, former = (
+        f"{trunk_key(job.network, training=False)} {kind} {_GRAPH_REVISION}",
+        f"{first_trunk_key(job.network)} {kind} 2",
+    )
+    if request.precision != "int8":
+        return _export(job, backend, [former], Attempt(trunk_key=key))
+    return first_exact(_int8_attempts(request.out, job.graphs, key, former), partial(_export, job, backend, []))
+
+
+def _int8_attempts(repository: Path, graphs: GraphWriter, key: str, former: str) -> Iterator[Attempt]:
     """First the trunks of these weights that the repository has, so that tasks share one. A key names its floats."""
     for task in list_tasks(repository):
         start, _, names = task.trunk_key.partition(_FLOATS)
         if start in (key, former):
-            yield _Attempt(task.trunk_key, frozenset(names.split()))
+            yield Attempt(frozenset(names.split()), task.trunk_key)
     for floats in graphs.float_sets():
         names = " ".join(sorted(name for name in floats if name.startswith("trunk.")))
-        yield _Attempt(key + (names and _FLOATS + names), floats)
+        yield Attempt(floats, key + (names and _FLOATS + names))
 
 
-def _export(
-    request: Request,
-    manifest: Manifest,
-    backend: TritonBackend,
-    network: Network,
-    graphs: GraphWriter,
-    images: Sequence[ImageSource],
-    attempt: _Attempt,
-    former_trunk_keys: Sequence[str],
-) -> Exported:
-    place, elements = choose_device(request.device), network.trunk.attention_elements()
+def _export(job: Job, backend: TritonBackend, former_trunk_keys: Sequence[str], attempt: Attempt) -> Exported:
+    request, manifest, elements = job.request, job.manifest, job.network.trunk.attention_elements()
     with stage_task(
         request.out,
         name=request.name,
@@ -103,37 +126,24 @@ def _export(
         max_batch=max_batch_for(elements, request.max_batch, compiled=backend.name != "onnx"),
         trunk_key=attempt.trunk_key,
         former_trunk_keys=former_trunk_keys,
-        write_trunk=partial(graphs.write_trunk, floats=attempt.floats),
-        write_head=partial(graphs.write_head, floats=attempt.floats),
+        write_trunk=partial(job.graphs.write_trunk, floats=attempt.floats),
+        write_head=partial(job.graphs.write_head, floats=attempt.floats),
         device=request.device,
     ) as task:
         with task.open() as exported:
-            if backend.fast_on.get(request.precision, exported.device) != exported.device:
-                meant = "CPUs" if exported.device == "cuda" else "GPUs"
-                log.warning(
-                    "%s in --format %s is for %s, and is slow here.", request.precision.upper(), backend.name, meant
-                )
-            # The graphs are written from a network on the CPU, and a further attempt may need it.
-            placed = network if place.type == "cpu" else copy.deepcopy(network).to(place)
-            run = TorchDetector(placed, manifest.decoding, manifest.candidates)
-            parity = check_parity(run, exported, images, request.check) | _cost_of_proposals(request, place)
-            parity |= {"float_layers": sorted(attempt.floats)} if request.precision == "int8" else {}
-        task.commit(
-            {
-                "run": {"name": request.run.resolve().name, "tensors_sha256": manifest.tensors_sha256},
-                "network": asdict(manifest.network),
-                "former_classes": manifest.former_classes,
-                "base_sha256": manifest.base.sha256,
-                "opset": OPSET,
-                "versions": {"fsod-deploy": __version__, "torch": version("torch"), "onnx": version("onnx")},
-                "parity": parity,
-            }
-        )
+            parity = job.gate(exported, backend, attempt.floats)
+        task.commit(job.provenance(parity))
     return exported_task(request.out, task.record, parity)
 
 
 def exported_task(repository: Path, record: TaskRecord, parity: dict[str, Any]) -> Exported:
     path = repository / record.name
+    wrote = f"Wrote {path}, version {record.version}. Next: fsod-deploy serve {shlex.quote(str(repository))}"
+    figures = record.model_dump(include={"name", "version", "model", "format", "precision"}) | {"parity": parity}
+    return Exported(path, figures, f"{parity_summary(parity)}\n{wrote}")
+
+
+def parity_summary(parity: dict[str, Any]) -> str:
     lines = [
         f"Parity holds: {parity['matched']} of {parity['compared']} detections in {parity['images']} images match, "
         f"with scores within {parity['worst_score_error']:.1g}."
@@ -144,19 +154,12 @@ def exported_task(repository: Path, record: TaskRecord, parity: dict[str, Any]) 
         lines.append(f"In float, as INT8 harms them most: {listed(floats)}.")
     if "ap_with_all_proposals" in parity:
         lines.append(f"With all its proposals, the run's AP is {parity['ap_with_all_proposals']:.2f}.")
-    lines.append(f"Wrote {path}, version {record.version}. Next: fsod-deploy serve {shlex.quote(str(repository))}")
-    figures = record.model_dump(include={"name", "version", "model", "format", "precision"}) | {"parity": parity}
-    return Exported(path, figures, "\n".join(lines))
+    return "\n".join(lines)
 
 
 def _images(request: Request) -> tuple[list[ImageSource], list[ImageSource]]:
     """Those to check parity on, and those to calibrate INT8 on: others, as long as there are enough."""
-    check_record(request.run / SPLIT)
-    try:
-        samples = read_dataset(request.run / SPLIT, need_images=False).samples
-    except FsodError:
-        samples = ()
-    own: list[ImageSource] = [sample.path for sample in samples if sample.path.is_file()]
+    own: list[ImageSource] = list(request.own_images)
     given: list[ImageSource] = [sample.path for sample in request.check.samples] if request.check else []
     if not own and not given:
         log.warning("The run's own images are not here, so generated ones stand in. See --check.")

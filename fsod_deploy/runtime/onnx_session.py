@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from functools import cache
 from io import StringIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .hardware import Device, no_gpu, parse_device, too_old
 
@@ -23,23 +23,36 @@ from .session import Arrays
 
 _CUDA = "CUDAExecutionProvider"
 _CPU = "CPUExecutionProvider"
+_EXPORT_AGAIN = "Export the task again, into a new repository."
+
+
+class Amended(NamedTuple):
+    """A file, and bytes that protobuf merges into its model."""
+
+    path: Path
+    ending: bytes
+    fix: str  # if it does not load
 
 
 class OnnxSession:
     """A `Session`. Without a `device` it takes CUDA where that works, and warns if a GPU goes unused."""
 
-    def __init__(self, path: Path, device: str | None = None) -> None:
+    def __init__(self, path: Path | Amended, device: str | None = None) -> None:
         asked = parse_device(device)
         self._gpu = asked.gpu or 0
-        if not path.is_file():
-            raise FsodError(f"{path} is missing. Export the task again, into a new repository.")
+        if isinstance(path, Path) and not path.is_file():
+            raise FsodError(f"{path} is missing. {_EXPORT_AGAIN}")
         self._session = _open(path, asked)
         self.device = "cuda" if _CUDA in self._session.get_providers() else "cpu"
-        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self.inputs = [tensor.name for tensor in self._session.get_inputs()]  # those without a default
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
     def run(self, inputs: Mapping[str, Any]) -> Arrays:
         return {name: value.numpy() for name, value in self._bound(inputs, "cpu").items()}
+
+    def run_unbound(self, inputs: Arrays) -> Arrays:
+        """For inputs that have a default, which I/O binding cannot set."""
+        return dict(zip(self._outputs, self._opened().run(None, inputs), strict=True))
 
     @contextmanager
     def resident(self, inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -47,10 +60,9 @@ class OnnxSession:
 
     def _bound(self, inputs: Mapping[str, Any], device: str) -> dict[str, Any]:
         """Run with I/O binding, which reads inputs where they are and leaves the outputs on `device`."""
-        if (session := self._session) is None:
-            raise FsodError("This model is closed. Load it again.")
+        session = self._opened()
         binding = session.io_binding()
-        for name in self._inputs:
+        for name in self.inputs:
             if isinstance(inputs[name], onnxruntime.OrtValue):
                 binding.bind_ortvalue_input(name, inputs[name])
             else:
@@ -61,6 +73,11 @@ class OnnxSession:
         session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         return dict(zip(self._outputs, binding.get_outputs(), strict=True))
+
+    def _opened(self) -> Any:
+        if (session := self._session) is None:
+            raise FsodError("This model is closed. Load it again.")
+        return session
 
     def close(self) -> None:
         self._session = None
@@ -74,7 +91,7 @@ def working_providers() -> tuple[str, list[str]]:
     return onnxruntime.__version__, (_open_on_cuda(path) if find_gpu() else _load(path, [_CPU])).get_providers()
 
 
-def _open(path: Path, device: Device) -> Any:
+def _open(path: Path | Amended, device: Device) -> Any:
     if device.kind == "cuda" or (device.kind is None and find_gpu()):
         try:
             return _open_on_cuda(path, device.gpu)
@@ -95,7 +112,7 @@ def check_onnx_gpu(number: int | None) -> None:
         raise error
 
 
-def _open_on_cuda(path: Path, number: int | None = None) -> Any:
+def _open_on_cuda(path: Path | Amended, number: int | None = None) -> Any:
     check_onnx_gpu(number)
     with redirect_stdout(StringIO()):  # it prints advice, and stdout is for results
         onnxruntime.preload_dlls()
@@ -117,7 +134,7 @@ def _share_arena() -> None:
         onnxruntime.create_and_register_allocator(memory, None)
 
 
-def _load(path: Path, providers: list[Any]) -> Any:
+def _load(model: Path | Amended, providers: list[Any]) -> Any:
     _share_arena()
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.use_env_allocators", "1")
@@ -125,10 +142,13 @@ def _load(path: Path, providers: list[Any]) -> Any:
     options.intra_op_num_threads = usable_cores()
     # Threads spin between a graph's operators, but stop with it: the trunk and the head take turns on the cores.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    path, ending, fix = model if isinstance(model, Amended) else (model, b"", _EXPORT_AGAIN)
     try:
-        return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
+        source = path.read_bytes() + ending if ending else path
+        session = onnxruntime.InferenceSession(source, options, providers, enable_fallback=False)
+        session._model_bytes = None  # a second copy of the weights, kept only for a change of providers
+        return session
     except Exception as error:  # ONNX Runtime's exceptions have no narrower base
-        fix = "Export the task again, into a new repository."
         if providers != [_CPU] and re.search(r"\b(CUDA|CUDNN|CUBLAS) failure", str(error)):
             fix = "The file is not at fault. Check the GPU with nvidia-smi and `fsod-deploy doctor`."
         raise FsodError(f"ONNX Runtime cannot load {path} ({str(error).strip()}).", fix=fix) from None

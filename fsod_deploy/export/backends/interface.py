@@ -21,6 +21,8 @@ class Exported:
 
 class Backend(ABC):
     name: str
+    # The kind of device that a precision is meant for, where it is slow on the other.
+    fast_on: ClassVar[dict[str, str]] = {}
 
     @abstractmethod
     def check(self, request: "Request") -> None:
@@ -33,10 +35,6 @@ class Backend(ABC):
 
 class TritonBackend(Backend):
     """A task in a model repository. `name` is also that of its `GraphFormat` and of its config's template."""
-
-    fast_on: ClassVar[
-        dict[str, str]
-    ] = {}  # the kind of device that a precision is meant for, where it is slow on the other
 
     def check(self, request: "Request") -> None:
         from ..repository.writer import check_destination

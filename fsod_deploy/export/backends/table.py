@@ -6,9 +6,10 @@ from ...errors import FsodError
 from .detectron2 import Detectron2Backend
 from .interface import Backend
 from .onnx import OnnxBackend
+from .standalone import StandaloneBackend
 from .tensorrt import TensorRtBackend
 
-BACKENDS: list[Backend] = [OnnxBackend(), TensorRtBackend(), Detectron2Backend()]
+BACKENDS: list[Backend] = [OnnxBackend(), TensorRtBackend(), StandaloneBackend(), Detectron2Backend()]
 
 B = TypeVar("B", bound=Backend)
 
