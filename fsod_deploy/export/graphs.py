@@ -1,13 +1,10 @@
 """A network's trunk and head as two ONNX graphs, with a fixed canvas and a free batch axis."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
-import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from ..data import ImageSource
@@ -17,22 +14,9 @@ from ..runs import trunk_inputs
 from ..runtime import CANDIDATE_NAMES, preprocess
 from .precision.conversion import Conversion
 from .precision.sensitivity import float_sets, harms
-from .rewriting import rewrite
+from .tracing import write_graph
 
-OPSET = 18
 _SENSITIVITY_STRIDE = 4  # among the calibration images: one costs three passes
-
-_Call = Callable[[nn.Module, Features], Features]
-
-
-class _Graph(nn.Module):
-    def __init__(self, module: nn.Module, call: _Call) -> None:
-        super().__init__()
-        self.module = module
-        self._call = call
-
-    def forward(self, inputs: Features) -> Features:
-        return self._call(self.module, inputs)
 
 
 class GraphWriter:
@@ -101,22 +85,3 @@ class GraphWriter:
     def _images(self, images: Sequence[ImageSource], title: str) -> Iterator[tuple[Tensor, Tensor]]:
         for image in track(images, title):
             yield trunk_inputs([preprocess(image, self._network.canvas)], torch.device("cpu"))
-
-
-def write_graph(module: nn.Module, call: _Call, inputs: Features, outputs: Sequence[str], path: Path) -> None:
-    """Write `call(module, inputs)`. `inputs` are one image's; the graph takes those that it uses, in any batch."""
-    pair = {name: torch.cat([tensor, tensor]) for name, tensor in inputs.items()}  # a size of 1 would become a constant
-    batch_axes = {name: {0: torch.export.Dim.DYNAMIC} for name in pair}
-    with torch.no_grad():
-        program = torch.export.export(_Graph(module, call).eval(), (pair,), dynamic_shapes=(batch_axes,))
-        exported: Any = torch.onnx.export(
-            program, input_names=list(inputs), output_names=outputs, opset_version=OPSET, verbose=False
-        )
-    rewrite(exported.model)
-    graph = exported.model.graph
-    for value in (*graph.inputs, *graph.outputs):
-        value.shape = ir.Shape(["batch", *value.shape[1:]])
-    for value in [value for value in graph.inputs if not value.uses()]:
-        graph.inputs.remove(value)
-    ClearMetadataAndDocStringPass()(exported.model)  # they hold stack traces, with this installation's paths
-    ir.save(exported.model, path)

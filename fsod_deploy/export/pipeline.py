@@ -21,10 +21,11 @@ from ..runs import TorchDetector, load_network
 from ..runtime import TaskRecord, list_tasks
 from ..version import __version__
 from .backends.interface import Backend, Exported, TritonBackend
-from .graphs import OPSET, GraphWriter
+from .graphs import GraphWriter
 from .parity import OWN_IMAGES, Export, Inexact, check_parity
 from .repository.writer import stage_task
 from .request import Request, max_batch_for
+from .tracing import OPSET
 
 # Raise this when the same trunk exports to another graph, so that repositories do not reuse the old one.
 _GRAPH_REVISION = 2

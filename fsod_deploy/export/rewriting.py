@@ -1,5 +1,9 @@
 """Changes to an exported graph that let ONNX Runtime do less between its large kernels."""
 
+import math
+from typing import Any
+
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnxscript.rewriter import pattern
@@ -24,9 +28,45 @@ _SCALED_NORM = pattern.RewriteRule(
 )
 
 
+def _with_moved_weights(
+    op: Any, x: ir.Value, perm: ir.Attr, flat: ir.Value, gain: ir.Value, shift: ir.Value, weight: ir.Value, **rest: Any
+) -> Any:
+    order = _order_of(x, perm, gain)
+    gain, shift, weight = (
+        op.initializer(ir.tensor(np.asarray(each.const_value)[order]), f"{each.name}.moved")
+        for each in (gain, shift, weight)
+    )
+    return _fixed_linear(op, op.Reshape(x, flat), gain, shift, weight, **rest)
+
+
+def _order_of(x: ir.Value, perm: ir.Attr, gain: ir.Value) -> Any:
+    """Where `perm` puts each element of a row of `x`. None if it mixes rows, or they are not the layer's."""
+    axes = np.array(perm.as_ints())
+    first = int(np.argmax(axes != np.arange(len(axes))))
+    sides: Any = x.shape and x.shape[first:]
+    if not sides or not all(isinstance(side, int) for side in sides) or gain.shape != [math.prod(sides)]:
+        return None
+    return np.arange(math.prod(sides)).reshape(sides).transpose(axes[first:] - first).ravel().argsort()
+
+
+def _fixed_linear(op: Any, rows: Any, gain: Any, shift: Any, weight: Any, one: Any, steps: Any, bias: Any) -> Any:
+    integers = op.QuantizeLinear(op.Add(op.Mul(rows, gain), shift), one)
+    return op.MatMulIntegerToFloat(integers, weight, one, steps, None, None, bias, _domain="com.microsoft")
+
+
+# An INT8 layer can take a transposed input as it lies, with its weights in that order.
+_UNMOVED_INPUTS = pattern.RewriteRule(
+    lambda op, x, perm, flat, gain, shift, weight, one, steps, bias: _fixed_linear(
+        op, op.Reshape(op.Transpose(x, perm=perm), flat), gain, shift, weight, one, steps, bias
+    ),
+    _with_moved_weights,
+    lambda context, x, perm, gain, **_: _order_of(x, perm, gain) is not None,
+)
+
+
 def rewrite(model: ir.Model) -> None:
     _FUSABLE_GELU.apply_to_model(model)
-    if _SCALED_NORM.apply_to_model(model) + _stay_in_integers(model.graph):
+    if _SCALED_NORM.apply_to_model(model) + _stay_in_integers(model.graph) + _UNMOVED_INPUTS.apply_to_model(model):
         RemoveUnusedNodesPass()(model)
 
 

@@ -37,6 +37,8 @@ from .second_look import rescored as rescored
 from .sensitivity import random_projection as random_projection
 from .spec import ClassifierKind as ClassifierKind
 from .spec import NetworkSpec as NetworkSpec
+from .subgraphs import SUBGRAPH_DOMAIN as SUBGRAPH_DOMAIN
+from .subgraphs import SUBGRAPHS as SUBGRAPHS
 from .survey import Plan as Plan
 from .survey import Survey as Survey
 from .targets import Target as Target

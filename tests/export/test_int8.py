@@ -13,13 +13,14 @@ from torchvision.ops import FrozenBatchNorm2d
 
 import fsod_deploy
 from fsod_deploy.export import pipeline
-from fsod_deploy.export.graphs import GraphWriter, write_graph
+from fsod_deploy.export.graphs import GraphWriter
 from fsod_deploy.export.parity import Inexact
 from fsod_deploy.export.precision.calibration import observe
 from fsod_deploy.export.precision.conversion import Conversion
 from fsod_deploy.export.precision.int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
 from fsod_deploy.export.precision.qdq import PairedConvolution, PairedLinear
 from fsod_deploy.export.precision.sensitivity import Harm, float_sets, harms
+from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.interface import Exportable, Predictions
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.onnx_session import OnnxSession
@@ -253,3 +254,16 @@ def test_residual_blocks_stay_in_integers(tmp_path):
     assert error(session.run(None, {"x": values.numpy()})[0], module(values)) < 0.04
     kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
     assert [kinds.count(kind) for kind in ("QuantizeLinear", "QLinearAdd", "DequantizeLinear")] == [1, 3, 1]
+
+
+@torch.no_grad()
+def test_a_layer_takes_a_transposed_input_as_it_lies(tmp_path):
+    class ChannelsFirst(nn.Module):
+        def forward(self, values):
+            return values.permute(0, 1, 4, 2, 3).flatten(2)
+
+    torch.manual_seed(0)
+    module, values = Layers(ChannelsFirst(), nn.Linear(96, 8)), torch.randn(2, 50, 3, 4, 8) + torch.randn(3, 4, 8)
+    converted = at_precision(module, "int8", "onnx", lambda it: it(values))
+    assert error(in_a_graph(converted, values, tmp_path), converted[1].simulate(module[0](values))) < 1e-3
+    assert "Transpose" not in [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]

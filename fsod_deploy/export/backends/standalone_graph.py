@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from ...runtime import Canvas, Decoding, StandaloneDetector
 from ...version import __version__
-from ..graphs import OPSET
+from ..tracing import OPSET
 from . import standalone_postprocessing as postprocessing
 from . import standalone_preprocessing as preprocessing
 
 Values = dict[str, ir.Value]
 
 _IR_VERSION = 10
-_OUTPUTS = {"boxes": ["detections", 4], "scores": ["detections"], "classes": ["detections"]}
+_OUTPUTS: dict[str, list[int | str]] = {"boxes": ["detections", 4], "scores": ["detections"], "classes": ["detections"]}
 
 
 def join(trunk: ir.Model, head: ir.Model, canvas: Canvas, decoding: Decoding, about: Mapping[str, Any]) -> ir.Model:
@@ -106,7 +106,7 @@ def _parsed(text: str) -> ir.Model:
 
 def _constant(graph: ir.Graph, name: str, array: NDArray[Any]) -> ir.Value:
     tensor = ir.tensor(array, name=name)
-    value = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
+    value = ir.val(name, tensor.dtype, array.shape, const_value=tensor)
     graph.register_initializer(value)
     return value
 

@@ -14,7 +14,10 @@ from ...runtime import Canvas
 
 _BLOCK = 4
 # A filter's cubic, highest power first, for distances from 0 to 1, from 1 to 2, and so on.
-_FILTERS = {"bilinear": [(0, 0, -1, 1)], "bicubic": [(1.5, -2.5, 0, 1), (-0.5, 2.5, -4, 2)]}
+_FILTERS: dict[str, list[tuple[float, float, float, float]]] = {
+    "bilinear": [(0, 0, -1, 1)],
+    "bicubic": [(1.5, -2.5, 0, 1), (-0.5, 2.5, -4, 2)],
+}
 # A height that shrinks goes first if these factors of the old height and width, and of the new, give a positive sum:
 # if it shrinks by over twice as much as the width, or is over 100 widths. By a size of image that shows the rule.
 _ORDERS = {(60, 3): (1, -2, -1, 2), (400, 3): (1, -100, 0, 0)}

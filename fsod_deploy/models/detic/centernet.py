@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..interface import Form
 from .graph import in_float
 from .pyramid import CHANNELS, STRIDES
 
@@ -55,12 +56,19 @@ class CenterNet(nn.Module):
         for layer, bias in ((self.agn_hm, PRIOR_LOGIT), (self.bbox_pred, 4.0)):
             nn.init.constant_(layer.get_parameter("bias"), bias)
 
-    def forward(self, levels: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, levels: Sequence[Tensor], form: Form = "eager") -> tuple[Tensor, Tensor]:
         """Heat logits [B, L], and distances [B, L, 4] to the left, top, right and bottom, in strides."""
         heatmap, distances = [], []
         for level, scales in zip(levels, self.scales, strict=True):
-            tower = self.bbox_tower(level)
-            heatmap.append(in_float(self.agn_hm, tower).flatten(1))
-            scaled = in_float(self.bbox_pred, tower) * scales.get_parameter("scale")
-            distances.append(scaled.flatten(2))
+            heat, reach = self._outputs(self.bbox_tower(level), form)
+            heatmap.append(heat.flatten(1))
+            distances.append((reach * scales.get_parameter("scale")).flatten(2))
         return torch.cat(heatmap, 1), torch.cat(distances, 2).relu().transpose(1, 2)
+
+    def _outputs(self, tower: Tensor, form: Form) -> Sequence[Tensor]:
+        layers = self.agn_hm, self.bbox_pred
+        if form != "onnx_cpu":
+            return [in_float(layer, tower) for layer in layers]
+        # ONNX Runtime computes 16 channels at a time, so two convolutions would take twice as long.
+        weight, bias = (torch.cat([layer.get_parameter(name) for layer in layers]) for name in ("weight", "bias"))
+        return nn.functional.conv2d(tower, weight, bias, padding=1).split([1, 4], dim=1)

@@ -1,6 +1,6 @@
 """RoIAlign from p3 to p5, with adaptive sampling: the kernel of torchvision, and two ways by matrix products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ import torchvision  # noqa: F401  (registers its operators)
 from torch import Tensor, nn
 
 from ..interface import Form
+from ..subgraphs import as_subgraph
 from .graph import constant
 from .pyramid import STRIDES
 
@@ -17,7 +18,7 @@ BINS = 7
 _NEARBY_SAMPLES = 5
 # Boxes per matrix product. This bounds the largest intermediate: 37 MB per image at 640 x 640.
 _CHUNK = 64
-# Boxes that share one size of window. More would leave the processor's cache, and fewer would slow the export.
+# Boxes that share one size of window. More would leave the processor's cache, and fewer mean more operators.
 _WINDOW_CHUNK = 32
 # Up to this many cells a side, as in training on crops, the products' backward pass is faster than the kernel's.
 _SMALL_MAP = 32
@@ -81,7 +82,6 @@ def pool_by_windows(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
     """
     (batch, count, _), depth = boxes.shape, levels[0].shape[1]
     table = torch.cat([level.flatten(2) for level in levels], 2).transpose(1, 2)  # [B, cells of all levels, D]
-    image = torch.arange(batch, device=boxes.device)[:, None]
     low, high, extent, start = _on_own_level(levels, boxes, level_of(boxes))
     first, last = (torch.minimum(edge.floor().relu(), extent - 1.0) for edge in (low, high + 1.0))
     spans = (last - first).relu() + 1.0
@@ -89,30 +89,30 @@ def pool_by_windows(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
 
     order = spans.sum(2).topk(count, dim=1).indices
     fields = torch.cat([low, high, extent, first, spans, start], 2).gather(1, order[..., None].expand(-1, -1, 11))
-    offsets, table = (image * table.shape[1])[..., None], table.reshape(-1, depth)
-    pieces = [piece for chunk in fields.split(_CHUNK, 1) for piece in _pool_sorted(table, offsets, chunk)]
-    back = order.topk(count, dim=1, largest=False).indices + image * count
+    pieces = [
+        as_subgraph(_pool_windows, (table, chunk), (*chunk.shape[:2], BINS, BINS, depth))
+        for chunk in fields.split(_WINDOW_CHUNK, 1)
+    ]
+    back = order.topk(count, dim=1, largest=False).indices + torch.arange(batch, device=boxes.device)[:, None] * count
     pooled = nn.functional.embedding(back, torch.cat(pieces, 1).reshape(-1, BINS * BINS * depth))
     return pooled.reshape(-1, count, BINS, BINS, depth).permute(0, 1, 4, 2, 3)
 
 
-def _pool_sorted(table: Tensor, offsets: Tensor, fields: Tensor) -> Iterator[Tensor]:
-    """[B, boxes, 7, 7, D] for each few boxes in turn. `offsets` [B, 1, 1] are the images' first rows of `table`."""
+def _pool_windows(table: Tensor, fields: Tensor) -> Tensor:
+    """[B, boxes, 7, 7, D] for a few boxes, whose windows all have one size."""
     low, high, extent, first, spans, start = fields.split([2, 2, 2, 2, 2, 1], dim=2)
     spans = spans.long()
-    cells = first[..., None] + _steps(spans).float()  # [B, R, 2, longest span]
+    cells = first[..., None] + _steps(spans).float()  # [B, boxes, 2, longest span]
     across, down = _axis_weights(low, high, extent, cells[..., None, None, :]).split([1, 1], dim=2)
-    xs, ys = torch.minimum(cells, extent[..., None] - 1.0).unbind(2)
-    columns = xs.long().clamp(min=0)[:, :, None]
-    rows = ((start + ys * extent[..., :1]).long().clamp(min=0) + offsets)[..., None]
-    chunks = (each.split(_WINDOW_CHUNK, 1) for each in (*spans.unbind(2), across, down[:, :, 0], columns, rows))
-    for widths, heights, across, down, columns, rows in zip(*chunks, strict=True):
-        # Slices would do the same, but `torch.export` takes far longer to reason about their sizes.
-        xs, ys = _steps(widths), _steps(heights)
-        places = rows.index_select(2, ys) + columns.index_select(3, xs)
-        windows = nn.functional.embedding(places, table)  # [B, boxes, rows, columns, D]
-        strips = down.index_select(3, ys) @ windows.flatten(3)
-        yield across.index_select(4, xs) @ strips.unflatten(3, windows.shape[3:])
+    columns, rows = torch.minimum(cells, extent[..., None] - 1.0).unbind(2)
+    offsets = torch.arange(table.shape[0], device=table.device)[:, None, None] * table.shape[1]
+    rows = (start + rows * extent[..., :1]).long().clamp(min=0) + offsets
+    # Slices would do the same, but `torch.export` takes far longer to reason about their sizes.
+    xs, ys = map(_steps, spans.unbind(2))
+    places = rows.index_select(2, ys)[..., None] + columns.long().clamp(min=0).index_select(2, xs)[:, :, None]
+    windows = nn.functional.embedding(places, table.flatten(0, 1))  # [B, boxes, rows, columns, D]
+    strips = down[:, :, 0].index_select(3, ys) @ windows.flatten(3)
+    return across.index_select(4, xs) @ strips.unflatten(3, windows.shape[3:])
 
 
 def _steps(spans: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ class DeticTrunk(Trunk):
 
     def _run(self, pixels: Tensor, size: Tensor, *, detach: bool) -> tuple[Features, Tensor, Tensor]:
         levels = self.pyramid(self.backbone(normalise(pixels, size)))
-        heatmap, distances = self.centernet(levels)
+        heatmap, distances = self.centernet(levels, self.form)
         features = {name: level.float().contiguous() for name, level in zip(POOLED_LEVELS, levels, strict=False)}
         heat, reach = (heatmap.detach(), distances.detach()) if detach else (heatmap, distances)
         proposals = propose(heat, reach, _cells(features), self.limits, static=self.form != "eager")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from torchvision.ops import nms
 
-from fsod_deploy.export.graphs import write_graph
+from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.nms import exact_nms, fixed_point_nms
 from fsod_deploy.models.detic.proposals import Limits, Proposals, propose
