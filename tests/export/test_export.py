@@ -7,15 +7,19 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 import torch
+from PIL import Image
 
 import fsod_deploy
 from fsod_deploy import FsodError, ParityError
 from fsod_deploy.export import graphs as _graphs
 from fsod_deploy.export import pipeline
 from fsod_deploy.export.backends.plan_builder import build_plan
+from fsod_deploy.export.backends.standalone_graph import join
 from fsod_deploy.export.matching import LIMITS, agreement
+from fsod_deploy.runtime import Canvas, Decoding, OnnxSession, StandaloneDetector, preprocess
 from fsod_deploy.runtime.detections import Detections
 from fsod_deploy.runtime.repository import read_config
 from tests.data.support import detections, logged
@@ -69,6 +73,26 @@ def test_graphs_have_only_a_free_batch_axis_and_their_precision(graphs):
     assert weights.data_type == getattr(
         onnx.TensorProto, {"fp32": "FLOAT", "fp16": "FLOAT16", "int8": "INT8"}[precision]
     )
+
+
+def test_graphs_give_the_same_candidates_when_joined_into_one_file(graphs, workbench, tmp_path):
+    (trunk, head), _ = graphs
+    canvas = Canvas(*_shape_of_pixels(trunk), "inside", "bilinear")
+    decoding = Decoding(("a", "b", "c"), (0.0,) * 3, -1, 0.5, 50)
+    about = {"model": "any", "precision": "fp32", "former_classes": {}}
+    ir.save(join(ir.load(trunk), ir.load(head), canvas, decoding, about), tmp_path / "one.onnx")
+    image = np.asarray(Image.open(workbench.parent / "images" / "test-00.jpg"))
+    joined = StandaloneDetector(tmp_path / "one.onnx", "cpu").run(image, None)
+    own = preprocess(image, canvas)
+    inputs = {"pixels": own.pixels[None], "size": np.array([own.size], np.int32)}
+    apart = OnnxSession(head, "cpu").run(inputs | OnnxSession(trunk, "cpu").run(inputs))
+    np.testing.assert_allclose(joined["candidate_scores"], apart["candidate_scores"], atol=2e-3)
+    assert joined["scores"][0] == joined["candidate_scores"].max()
+
+
+def _shape_of_pixels(trunk):
+    (pixels,) = (value for value in ir.load(trunk).graph.inputs if value.name == "pixels")
+    return pixels.shape[1:3]
 
 
 def test_graphs_hold_no_source_paths(graphs):
