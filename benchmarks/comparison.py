@@ -1,7 +1,6 @@
-"""How often the interval of `evaluate --against` holds the true difference of simulated detectors, and its cost."""
+"""How often the interval of `evaluate --against` holds the true difference of two simulated detectors."""
 
 import runpy
-import time
 
 import click
 import numpy as np
@@ -19,7 +18,7 @@ def main(trials: int) -> None:
     targets = Targets()
     dataset, first, second = simulate(10**6, 10_000, (1, 0.5), _SHARES)
     ours, theirs = score(dataset, first), score(dataset, second)
-    truth = [ours.ap - theirs.ap, *np.subtract([*ours.per_class.values()], [*theirs.per_class.values()])]
+    truth = [ours.ap - theirs.ap, *((ours.per_class[k] or 0) - (theirs.per_class[k] or 0) for k in dataset.names)]
     for images in (10, 30, 100):
         held: list[list[bool]] = [[] for _ in truth]
         for seed in range(trials):
@@ -34,13 +33,6 @@ def main(trials: int) -> None:
         targets.at_least(
             f"Share of overall intervals that hold the truth, {images} images", np.mean(held[0]).item(), 0.9
         )
-
-    dataset, first, second = simulate(0, 2000, (1, 0.5), [1 / 20] * 20, clutter=96)
-    start = time.process_time()
-    score(dataset, first)
-    middle = time.process_time()
-    compare(dataset, (first, second), ("A", "B"))
-    click.echo(f"2,000 images: scoring one {middle - start:.0f} s, comparing two {time.process_time() - middle:.0f} s")
     targets.finish()
 
 

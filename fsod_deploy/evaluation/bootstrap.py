@@ -50,8 +50,10 @@ def _interpolated(
     return (precision * np.diff(reached, axis=0, prepend=0)).sum(axis=0) / len(_RECALLS)
 
 
-def interval(resampled: NDArray[np.float64], images: int) -> tuple[float, float]:
-    """The middle 95%, widened as Student's t widens a mean's, since few images understate their own spread."""
-    tail = special.ndtr(special.stdtrit(images - 1, 0.025) * np.sqrt(images / (images - 1)))
-    low, high = np.nanquantile(resampled, [tail, 1 - tail]).tolist()
-    return low, high
+def interval(found: float, resampled: NDArray[np.float64], images: int) -> tuple[float, float]:
+    """A difference's 95% interval. It spans both the percentile interval and Student's, since with rare classes either
+    alone is too narrow. Both are widened for the number of images, as few images understate their own spread."""
+    deviations = special.stdtrit(images - 1, 0.975) * np.sqrt(images / (images - 1))
+    low, high = np.nanquantile(resampled, special.ndtr([-deviations, deviations]))
+    half = deviations * np.nanstd(resampled)
+    return float(max(min(low, found - half), -100)), float(min(max(high, found + half), 100))

@@ -105,7 +105,7 @@ def compare(
         tables = np.array([[side[name] for name in classes] for side in aps])
         first, second = np.nanmean(tables[:, :, ~np.isnan(tables[0]).all(axis=0)], axis=1)
         images = len(set[int]().union(*(boxed[name] for name in classes)))
-        limits = interval((first - second)[1:], images) if images >= _LEAST_IMAGES else None
+        limits = interval(first[0] - second[0], (first - second)[1:], images) if images >= _LEAST_IMAGES else None
         return Difference(float(first[0]), float(second[0]), float(first[0] - second[0]), limits)
 
     ours, theirs = map(set, known or (boxed, boxed))
