@@ -1,6 +1,6 @@
 """The labelling loop, with train.json as the person who labels: 20 images by `prelabel --pick` against 20 random ones.
 
-Each is added, fully labelled, to the 5 shots of a default owlvit-b32 run. A second call goes on where one stopped.
+Each is added, fully labelled, to the 5 shots of an owlvit-b32 run. A second call goes on where one stopped.
 """
 
 import json
@@ -14,7 +14,6 @@ import click
 from _common import Targets, data_option, out_option
 
 import fsod_deploy as fd
-from fsod_deploy.api.targets import open_target
 
 _SHOTS, _ADDED, _GAIN = 5, 20, 1.5
 
@@ -23,13 +22,12 @@ _SHOTS, _ADDED, _GAIN = 5, 20, 1.5
 @data_option
 @out_option
 @click.option("--seed", "seeds", multiple=True, default=(0, 1, 2), show_default=True, help="Repeatable.")
-@click.option("--pool", default=150, show_default=True, help="The most images to choose from: a fixed random part.")
 @click.argument("names", nargs=-1)
-def main(data: Path, out: Path, seeds: tuple[int, ...], pool: int, names: tuple[str, ...]) -> None:
+def main(data: Path, out: Path, seeds: tuple[int, ...], names: tuple[str, ...]) -> None:
     targets = Targets()
     for name in names or ("chess", "aquarium"):
         train, test = (fd.load_dataset(data / name / file) for file in ("train.json", "test.json"))
-        rounds = [_round(train, test, seed, pool, out / f"picking-{name}-{seed}") for seed in seeds]
+        rounds = [_round(train, test, out / f"picking-{name}-{seed}", seed) for seed in seeds]
         for side in ("first", "random", "picked"):
             aps, boxes = ([one[side][key] for one in rounds] for key in ("ap", "boxes"))
             click.echo(f"{name}, {side}: {mean(aps):.2f} AP {[round(ap, 2) for ap in aps]}, from {boxes} boxes")
@@ -38,11 +36,10 @@ def main(data: Path, out: Path, seeds: tuple[int, ...], pool: int, names: tuple[
     targets.finish()
 
 
-def _round(train: fd.Dataset, test: fd.Dataset, seed: int, most: int, folder: Path) -> dict[str, Any]:
+def _round(train: fd.Dataset, test: fd.Dataset, folder: Path, seed: int) -> dict[str, Any]:
     shots = fd.split(train, _SHOTS, seed=seed)
     drawn = {sample.id for sample in shots.samples}
-    shuffled = random.Random(0).sample(train.to_records(), len(train))
-    pool = {str(record["image"]): record for record in shuffled[:most] if record["id"] not in drawn}
+    pool = {str(record["image"]): record for record in train.to_records() if record["id"] not in drawn}
 
     def scored(side: str, added: list[str]) -> Any:
         run, result = folder / side, folder / f"{side}.json"
@@ -56,10 +53,10 @@ def _round(train: fd.Dataset, test: fd.Dataset, seed: int, most: int, folder: Pa
         return json.loads(result.read_text())
 
     results = {"first": scored("first", [])}
-    with open_target(folder / "first", None, cached=True) as detector, TemporaryDirectory() as scratch:
-        picked = [one.image for one in fd.prelabel(detector, list(pool), scratch, pick=_ADDED).images]
+    with TemporaryDirectory() as scratch:
+        picks = fd.prelabel(folder / "first", list(pool), scratch, pick=_ADDED).images
     chance = random.Random(seed).sample(list(pool), _ADDED)
-    return results | {"random": scored("random", chance), "picked": scored("picked", picked)}
+    return results | {"random": scored("random", chance), "picked": scored("picked", [one.image for one in picks])}
 
 
 if __name__ == "__main__":

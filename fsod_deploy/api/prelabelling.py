@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ..data import draft_folder, list_images, listed, pixel_keys, unread_frames, writers
+from ..data import Dataset, draft_folder, list_images, listed, pixel_keys, unread_frames, writers
 from ..errors import FsodError, ImageError, UsageError
 from ..evaluation import Candidate, pick_images
 from ..progress import log, track
@@ -84,12 +84,15 @@ def prelabel(
     written = []
     with (
         draft_folder(place, writers()[format]) as folder,
-        open_target(target, device, classes, connection=connection, precision=precision, slice=slice) as detector,
+        open_target(
+            target, device, classes, cached=bool(count), connection=connection, precision=precision, slice=slice
+        ) as detector,
     ):
         folder.write(detector.classes)  # what the format cannot hold is refused before any work
         reasons: dict[str, str | None] = dict.fromkeys(paths)
         if count:
-            reasons = dict(_picked(detector, _new(paths, target, on_error), count, threshold, on_error))
+            shots = _shots_of(target)
+            reasons = dict(_picked(detector, _new(paths, shots, on_error), count, threshold, shots, on_error))
         for path in track(reasons, "Labelling"):
             with _passed_over(on_error):
                 found = detector.predict(path, threshold)
@@ -115,9 +118,9 @@ def _passed_over(on_error: _OnError) -> Iterator[None]:
         on_error(error)
 
 
-def _new(paths: Sequence[str], target: Target, on_error: _OnError) -> list[str]:
+def _new(paths: Sequence[str], shots: Dataset | None, on_error: _OnError) -> list[str]:
     """Without the images that a run has labels of, and without copies."""
-    trained, firsts, known, copies = _trained_on(target), dict[bytes, str](), [], []
+    trained, firsts, known, copies = _trained_on(shots) if shots else set(), dict[bytes, str](), [], []
     for path in track(paths, "Comparing images"):
         with _passed_over(on_error):
             key = next(keys := pixel_keys(Path(path)))
@@ -131,25 +134,34 @@ def _new(paths: Sequence[str], target: Target, on_error: _OnError) -> list[str]:
     return list(firsts.values())
 
 
-def _trained_on(target: Target) -> set[bytes]:
-    """An image in which the run only found boxes by itself is still worth labelling."""
-    keys: set[bytes] = set()
-    if not isinstance(target, Detector) and names_a_run(text := target_text(target)):
-        from ..evaluation import read_shots
-        from ..runs import SPLIT
+def _shots_of(target: Target) -> Dataset | None:
+    """Only a run keeps its labels. An image in which it only found boxes by itself is still worth labelling."""
+    if isinstance(target, Detector) or not names_a_run(text := target_text(target)):
+        return None
+    from ..evaluation import read_shots
+    from ..runs import SPLIT
 
-        run, gone = Path(text).expanduser(), 0
-        for sample in read_shots(run).samples if (run / SPLIT).is_file() else ():
-            gone += not sample.path.is_file()
-            with suppress(ImageError):
-                keys.add(next(pixel_keys(sample.path)))
-        if gone:
-            log.warning("%d of the images that %s was trained on are gone, so their copies may be picked.", gone, run)
+    run = Path(text).expanduser()
+    return read_shots(run) if (run / SPLIT).is_file() else None
+
+
+def _trained_on(shots: Dataset) -> set[bytes]:
+    keys = set()
+    for sample in shots.samples:
+        with suppress(ImageError):
+            keys.add(next(pixel_keys(sample.path)))
+    if gone := sum(not sample.path.is_file() for sample in shots.samples):
+        log.warning("%d of the images that the run was trained on are gone, so their copies may be picked.", gone)
     return keys
 
 
 def _picked(
-    detector: Detector, paths: Sequence[str], count: int, threshold: float | None, on_error: _OnError
+    detector: Detector,
+    paths: Sequence[str],
+    count: int,
+    threshold: float | None,
+    shots: Dataset | None,
+    on_error: _OnError,
 ) -> list[tuple[str, str]]:
     decoding = detector._own_decoding()
     thresholds = decoding.thresholds if decoding else [threshold or _USUAL_THRESHOLD] * len(detector.classes)
@@ -159,6 +171,6 @@ def _picked(
             candidates[path] = Candidate.of(path, detector.predict(path, 0), thresholds)
     if 0 < len(candidates) < count:
         log.warning("Only %d images are there to pick from, so all are kept.", len(candidates))
-    names = list(candidates)
-    picks = pick_images(list(candidates.values()), count, detector.classes)
+    names, labelled = list(candidates), dict(zip(shots.names, shots.box_counts(), strict=True)) if shots else {}
+    picks = pick_images(list(candidates.values()), count, detector.classes, labelled)
     return [(names[position], reason) for position, reason in picks]

@@ -4,7 +4,7 @@ A box is worth more where the detector is in doubt, and less with each box that 
 the sum over its likely objects, less the share that a similar image has already taught. The best is taken, in turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -19,7 +19,7 @@ _SAME_OBJECT = 0.5  # IoU
 _LEAST = 0.25  # of its class's threshold: a detection under this is no object
 _SLOPE = 3  # at twice its threshold, a detection is an object 8 times as often as not
 _SURE = 0.5  # what a box without doubt is worth, where one with the most is worth 1
-_SHOTS = 5.0  # the boxes that each class is taken to have already
+_SHOTS = 5  # the boxes that a class is taken to have already, where that is not known
 _NEAR = 0.5  # of the usual distance between the images
 _MOST_COMPARED = 256  # images, to find that distance
 
@@ -54,16 +54,18 @@ class Pick(NamedTuple):
     reason: str
 
 
-def pick_images(candidates: Sequence[Candidate], count: int, classes: Sequence[str]) -> list[Pick]:
-    """The best first."""
+def pick_images(
+    candidates: Sequence[Candidate], count: int, classes: Sequence[str], labelled: Mapping[str, int]
+) -> list[Pick]:
+    """The best first. `labelled` has the boxes that each class was trained on, where that is known."""
     if not candidates:
         return []
     objects, doubted = np.array([one.objects for one in candidates]), np.array([one.doubted for one in candidates])
     thumbnails = np.array([one.thumbnail for one in candidates])
     lessons, reach = _SURE * objects + (1 - _SURE) * doubted, _NEAR * _usual_distance(thumbnails)
-    have = np.full(len(classes), _SHOTS)
+    have = np.array([max(labelled.get(name, _SHOTS), 1) for name in classes], np.float64)
     supply = objects.sum(axis=0) + have
-    novelty, left, picks = np.ones(len(candidates)), np.ones(len(candidates), bool), []
+    novelty, left, picks = np.ones(len(candidates)), np.ones(len(candidates), bool), list[Pick]()
     for _ in range(min(count, len(candidates))):
         gains = np.log1p(novelty[:, None] * lessons / have)
         # Variety alone decides among images in which nothing is seen.

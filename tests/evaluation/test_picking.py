@@ -22,15 +22,15 @@ def candidate(scene, *objects):
     return Candidate.of(np.random.default_rng(scene).integers(256, size=(16, 16, 3), dtype=np.uint8), found, [0.2, 0.2])
 
 
-def order(candidates, count):
-    return [pick.position for pick in pick_images(candidates, count, CLASSES)]
+def order(candidates, count, **labelled):
+    return [pick.position for pick in pick_images(candidates, count, CLASSES, labelled)]
 
 
 def test_doubt_between_classes_or_near_the_threshold_comes_first():
     sure = candidate(0, (SURE, 0))
     assert order([sure, candidate(1, (0.6, 0.6))], 1) == order([sure, candidate(1, (0.3, 0))], 1) == [1]
     assert order([candidate(1, (0.06, 0)), sure], 1) == [1]
-    picks = pick_images([sure, candidate(1, (0.6, 0.6))], 2, CLASSES)
+    picks = pick_images([sure, candidate(1, (0.6, 0.6))], 2, CLASSES, {})
     assert [pick.reason.split(";")[0] for pick in picks] == [
         "about 1 object, 1 in doubt",
         "about 1 object, none in doubt",
@@ -39,14 +39,20 @@ def test_doubt_between_classes_or_near_the_threshold_comes_first():
 
 def test_a_rare_class_beats_more_of_a_common_one():
     candidates = [*(candidate(scene, *[(SURE, 0)] * 4) for scene in range(20)), candidate(20, *[(0, SURE)] * 2)]
-    reasons = dict(pick_images(candidates, 5, CLASSES))
+    reasons = dict(pick_images(candidates, 5, CLASSES, {}))
     assert [position for position, reason in reasons.items() if "rare: nut" in reason] == [20]
+
+
+def test_the_class_with_fewer_labels_comes_first():
+    candidates = [candidate(0, (SURE, 0)), candidate(1, (0, SURE))]
+    assert order(candidates, 1, bolt=0, nut=40) == [0]
+    assert order(candidates, 1, bolt=40) == [1]
 
 
 def test_a_new_scene_beats_a_fuller_repeat():
     full = [(SURE, 0)] * 4
     candidates = [candidate(0, *full), candidate(0, *full), candidate(1, (SURE, 0))]
-    picks = pick_images(candidates, 3, CLASSES)
+    picks = pick_images(candidates, 3, CLASSES, {})
     assert [(pick.position, "unlike" in pick.reason) for pick in picks] == [(0, False), (2, True), (1, False)]
     assert order([candidate(0), candidate(0), candidate(1)], 2) == [0, 2]
 
