@@ -57,7 +57,7 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_run, tm
         small = (
             {"weights": tiny_owl, "steps": 2} if given.get("model") or given.get("config") else small_detic(tmp_path)
         )
-        small["crop_encoder"] = tiny_dino
+        small |= {"crop_encoder": tiny_dino} | ({"steps": 0} if given.get("classes") else {})
         return real(data, out, **given | {key: value for key, value in small.items() if given.get(key) is None})
 
     monkeypatch.setattr(fsod_deploy, "finetune", finetune)

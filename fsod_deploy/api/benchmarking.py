@@ -80,7 +80,7 @@ def benchmark(
 
 def _say_if_sliced(name: str, detector: Detector) -> None:
     if isinstance(detector, SlicedDetector):
-        side = detector.side
+        side: int | None = detector.side
     else:
         side = decoding.slice if detector._server() and (decoding := detector._own_decoding()) else 0
     if side:

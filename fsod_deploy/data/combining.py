@@ -1,6 +1,7 @@
 """Several datasets as one, and a dataset of class names alone."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -68,12 +69,17 @@ def combine(datasets: Sequence[Dataset], *, complete: bool = False) -> Dataset:
     )
 
 
+def plain_name(name: str) -> str:
+    """What is left of a name without its case and spacing."""
+    return re.sub(r"[\s_-]|[.,;:]$", "", unicodedata.normalize("NFKC", name).casefold())
+
+
 def _check_spelling(datasets: Sequence[Dataset]) -> None:
     """Two spellings that one dataset has side by side are two classes."""
     spellings: dict[str, dict[str, set[int]]] = {}
     for position, dataset in enumerate(datasets):
         for name in dataset.names:
-            spellings.setdefault(re.sub(r"[\s_-]", "", name).casefold(), {}).setdefault(name, set()).add(position)
+            spellings.setdefault(plain_name(name), {}).setdefault(name, set()).add(position)
     clashes, flags = [], []
     for (first, holders), *others in (some.items() for some in spellings.values()):
         for name, theirs in others:

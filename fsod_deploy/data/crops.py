@@ -17,11 +17,12 @@ from PIL import Image, ImageFilter
 from ..errors import FsodError, ImageError
 from ..files import cache_root, staged
 from ..progress import log
+from .combining import from_names
 from .dataset import Dataset
 from .files.roles import names_a_role
 from .files.tree import read_tree
 from .formats.discovery import find_subsets
-from .images import SUFFIXES, Size, read_image
+from .images import SUFFIXES, Size, read_image, upright_size
 from .problems import listed
 from .records import check_class_count, clean_name
 from .sample import Sample
@@ -74,10 +75,7 @@ def read_crops(
 
     They are made of `backgrounds`, else in turn of `unlabelled` images and of nothing, and are kept in the cache.
     """
-    files: dict[str, list[Path]] = {}
-    for file in read_tree(folder).with_suffix(*SUFFIXES):
-        files.setdefault(clean_name(file.relative_to(folder).parts[0]), []).append(file)
-    check_class_count(len(files), folder)
+    files = _files_by_class(folder)
     wanted = {name: some for name, some in files.items() if name not in set(map(clean_name, skip))}
     if (count := sum(min(len(some), shots or len(some)) for some in wanted.values())) > MAX_CROPS:
         raise FsodError(f"{folder} gives {count:,} crops, and the most is {MAX_CROPS:,}. Take fewer with --shots K.")
@@ -89,6 +87,29 @@ def read_crops(
     for record in records:
         record["absent"] = [] if record["partial"] else sorted(files.keys() - record["labels"])
     return replace(Dataset.from_records(records, sorted(files), federated=True), source=folder, format="crops")
+
+
+def listed_crops(folder: Path) -> Dataset:
+    """For counting: each crop as an image that one box fills."""
+    files, samples, warnings = _files_by_class(folder), list[Sample](), []
+    for index, some in enumerate(files.values()):
+        for file in some:
+            try:
+                height, width = upright_size(file)
+            except ImageError as error:
+                warnings.append(f"{error} It is skipped.")
+                continue
+            box, classes = np.array([[0.0, 0, width, height]]), np.array([index])
+            samples.append(Sample(len(samples), file, width, height, box, classes, classes < 0, box[:, 2] * height))
+    return replace(from_names(list(files), folder), format="crops", samples=tuple(samples), warnings=tuple(warnings))
+
+
+def _files_by_class(folder: Path) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for file in read_tree(folder).with_suffix(*SUFFIXES):
+        files.setdefault(clean_name(file.relative_to(folder).parts[0]), []).append(file)
+    check_class_count(len(files), folder)
+    return files
 
 
 def _drawn(folder: Path, name: str, files: Sequence[Path], shots: int | None, seed: int) -> list[_Crop]:

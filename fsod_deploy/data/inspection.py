@@ -1,8 +1,6 @@
 """What is in a dataset, and everything that is wrong with it."""
 
-import re
 import shlex
-import unicodedata
 from collections import Counter
 from dataclasses import asdict, dataclass
 from itertools import chain, combinations
@@ -11,6 +9,8 @@ from typing import Any
 
 from ..display import html_table
 from ..errors import FsodError
+from .combining import plain_name
+from .crops import holds_crops, listed_crops
 from .dataset import Dataset
 from .files.roles import Role
 from .formats.discovery import find_subsets
@@ -67,6 +67,8 @@ def inspect_dataset(
     errors: list[str] = []
     warnings: list[str] = []
     roles: list[Role | None] = []
+    if isinstance(data, Path) and holds_crops(data):
+        data = listed_crops(data)
     if isinstance(data, Dataset):
         datasets, roles, warnings = [data], [None], list(data.warnings)
     for subset in () if isinstance(data, Dataset) else find_subsets(data):
@@ -120,8 +122,7 @@ def inspect_dataset(
 def _similar_names(names: set[str], path: Path) -> list[str]:
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
-        plain = re.sub(r"[\s_-]|[.,;:]$", "", unicodedata.normalize("NFKC", name).casefold())
-        groups.setdefault(plain, []).append(name)
+        groups.setdefault(plain_name(name), []).append(name)
     return [
         f"{path}: {first!r} and {other!r} count as two classes. If they are one, pass --rename "
         + shlex.quote(f"{other}={first}")

@@ -82,7 +82,7 @@ class StandaloneDetector(Detector):
 
     def run(self, pixels: NDArray[np.uint8], threshold: float | None) -> Arrays:
         """The graph's outputs, and beside them the canvas's `pixels` and the head's candidates."""
-        inputs = {
+        inputs: Arrays = {
             "image": pixels,
             "threshold": np.array([-1 if threshold is None else threshold], np.float32),
             "floor": np.array([self.record.decoding.floor], np.float32),

@@ -182,12 +182,14 @@ class _Clock:
 
     def __init__(self, container: InputContainer, rate: Fraction, live: bool) -> None:
         name, flags = container.format.name, container.format.flags
-        unstamped = name in ("mpjpeg", "jpeg_pipe") or bool(flags & av.format.Flags.no_timestamps.value)
+        known: Any = av.format.Flags
+        unstamped = name in ("mpjpeg", "jpeg_pipe") or bool(flags & known.no_timestamps.value)
         self._by_arrival = live and unstamped
         self._by_decoding_order = name == "avi"  # which stores no other
-        self._jumps = live or bool(flags & av.format.Flags.ts_discont.value)
+        self._jumps = live or bool(flags & known.ts_discont.value)
         self._step = float(1 / rate)
-        self._time, self._origin = -self._step, None
+        self._time = -self._step
+        self._origin: float | None = None
 
     def time_of(self, frame: av.VideoFrame) -> float:
         ticks = frame.dts if self._by_decoding_order else frame.pts
@@ -243,7 +245,7 @@ def _main_video(container: InputContainer, source: VideoSource) -> av.VideoStrea
 def _copied(packet: "av.Packet[Any]") -> "av.Packet[Any]":
     """A camera's packet, and a raw frame in it, lie in the driver's memory, which is gone once the camera is closed."""
     copy: av.Packet[Any] = av.Packet(packet.size)
-    copy.update(packet)
+    copy.update(bytes(packet))
     copy.pts, copy.dts, copy.time_base = packet.pts, packet.dts, packet.time_base
     return copy
 

@@ -81,6 +81,8 @@ def starting_network(
     if earlier and earlier.second_look and not growth:
         log.warning("The second look of %s is not carried over, nor are its thresholds. `second_look` tries one.", path)
         thresholds = {}
+    if earlier and earlier.added_heads and not growth:
+        log.warning("%s has several heads. Only the last is carried over, so its earlier classes may change.", path)
     now = {index: dataset.names.index(name) for index, name in enumerate(learned) if name in dataset.names}
     pairs = [
         sorted((now[a], now[b])) for a, b in (earlier.decoding.overlapping if earlier else ()) if {a, b} <= now.keys()

@@ -25,8 +25,9 @@ from ..files import checksum_of, sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
 from .fast.points import Timer
-from .job import plan, validates_on_rest
+from .job import plan
 from .recipe import make_recipe, own_recipe, read_settings, with_current_keys
+from .sources import validates_on_rest
 
 R = TypeVar("R")
 
