@@ -43,9 +43,9 @@ if TYPE_CHECKING:
 def command(target: str, images: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Detect objects in images, folders of them, videos and streams.
 
-    TARGET is a run, REPO/TASK, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN or clip:DATA. An
-    image that cannot be read is reported, the others are answered, and the exit status is 1. A folder's other
-    files, and the further frames of a GIF or TIFF, are named in warnings.
+    TARGET is a run, REPO/TASK, FILE.onnx, http://HOST:PORT/TASK, grpc://HOST:PORT/TASK, hf:NAME, clip:RUN or
+    clip:DATA. An image that cannot be read is reported, the others are answered, and the exit status is 1. A folder's
+    other files, and the further frames of a GIF or TIFF, are named in warnings.
 
     STREAM is an address such as rtsp://HOST/PATH, or a camera such as 0 or /dev/video0. It is read until Ctrl-C, and
     drops frames rather than fall behind. A damaged video gives the frames so far, and the exit status is 1.
