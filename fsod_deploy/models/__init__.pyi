@@ -31,6 +31,7 @@ from .interface import Loss as Loss
 from .interface import Network as Network
 from .interface import Predictions as Predictions
 from .joined import JoinedHead as JoinedHead
+from .joined import with_odds_times as with_odds_times
 from .second_look import SecondLook as SecondLook
 from .second_look import distinct_boxes as distinct_boxes
 from .second_look import rescored as rescored

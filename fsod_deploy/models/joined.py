@@ -1,6 +1,7 @@
 """A head that has grown: further classes come from a head of their own, so the earlier ones answer as they did."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +11,25 @@ from .interface import Features, Form, Head, Loss, Predictions
 from .targets import Target
 
 
+def with_odds_times(scores: Any, gains: Any) -> Any:
+    """For numbers, arrays and tensors. A class's scores keep their order, and so its AP stays."""
+    return gains * scores / (1 + (gains - 1) * scores)
+
+
 class JoinedHead(Head):
     """`added` scores the `kept` classes of `earlier` too, as rivals, and only its other classes are taken.
 
     It gives its `candidates` best pairs of box and class and no more, which bounds how many of the others it displaces.
+    The odds of each of its classes are multiplied by that class's entry of `gains`.
     """
 
-    def __init__(self, earlier: Head, added: Head, kept: int, candidates: int) -> None:
+    def __init__(self, earlier: Head, added: Head, kept: int, candidates: int, gains: Sequence[float]) -> None:
         super().__init__()
         self.earlier, self.added = earlier, added
-        self.kept, self.candidates = kept, candidates
+        self.kept, self.candidates, self.gains = kept, candidates, gains
 
     def in_form(self, form: Form) -> "JoinedHead":
-        return JoinedHead(self.earlier.in_form(form), self.added.in_form(form), self.kept, self.candidates)
+        return JoinedHead(self.earlier.in_form(form), self.added.in_form(form), self.kept, self.candidates, self.gains)
 
     def float_layers(self) -> Iterable[nn.Module]:
         return [*self.earlier.float_layers(), *self.added.float_layers()]
@@ -33,7 +40,7 @@ class JoinedHead(Head):
     def forward(self, features: Features) -> Predictions:
         first, second = self.earlier(features), self.added(features)
         total = second.scores.shape[2]
-        new = second._replace(scores=second.scores[..., self.kept :])
+        new = second._replace(scores=self._own(second.scores))
         boxes, scores, classes, _ = best_candidates(new, self.candidates).values()
         columns = torch.arange(-self.kept, total - self.kept, dtype=classes.dtype, device=classes.device)
         table = (classes[..., None] == columns).float() * scores[..., None]
@@ -46,10 +53,13 @@ class JoinedHead(Head):
         return torch.cat([self.earlier.proposals(features), self.added.proposals(features)])
 
     def classify(self, features: Features, boxes: Tensor) -> Tensor:
-        new = self.added.classify(features, boxes)[:, self.kept :]
+        new = self._own(self.added.classify(features, boxes))
         return torch.cat([self.earlier.classify(features, boxes), new], dim=1)
 
     def losses(
         self, examples: Sequence[Features], targets: Sequence[Target], generators: Sequence[torch.Generator]
     ) -> dict[str, Loss]:
         return self.added.losses(examples, targets, generators)
+
+    def _own(self, scores: Tensor) -> Tensor:
+        return with_odds_times(scores[..., self.kept :], torch.tensor(self.gains, device=scores.device))

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic import BaseModel, PositiveInt, SerializeAsAny, TypeAdapter, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, SerializeAsAny, TypeAdapter, ValidationError
 
 from ..data import Dataset, write_coco
 from ..display import html_table
@@ -91,8 +91,12 @@ class LookRecord(BaseModel, frozen=True):
 class AddedHead(BaseModel, frozen=True):
     """A further head, for classes that were added to a run. They follow the earlier ones, which it has rows for too."""
 
-    classes: PositiveInt
     candidates: PositiveInt
+    gains: tuple[PositiveFloat, ...]  # per class, a factor on its odds
+
+    @property
+    def classes(self) -> int:
+        return len(self.gains)
 
 
 class Manifest(BaseModel, frozen=True):
@@ -344,7 +348,7 @@ def load_network(path: Path, manifest: Manifest) -> "Network":
             network.head = _with_second_look(path, network, look, classifier)
     for record, own in zip(manifest.added_heads, added, strict=True):
         head = _loaded(path, manifest, count + record.classes, tensors | own).head
-        network.head = JoinedHead(network.head, head, count, record.candidates)
+        network.head = JoinedHead(network.head, head, count, record.candidates, record.gains)
         count += record.classes
     network.spec = replace(network.spec, num_classes=count)
     fold_adapters(network)

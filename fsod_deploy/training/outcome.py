@@ -101,12 +101,13 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
     settings, growth = trainer.recipe.to_json(), context.job.growth
     if measured and (sliced := context.job.sliced):
         measured = replace(measured, seen=_seen_before(sliced.validation or sliced.shots, trainer.recipe))
+    added_to = None
     if growth:
-        decoding, measured = (
-            grown_decoding(decoding, growth, context.job.sliced.shots if context.job.sliced else context.job.shots),
-            measured and of_added(measured, growth),
-        )
-        settings["candidates"] = with_room(trainer.recipe.candidates, growth)
+        chosen = measured and measured.source != "training" and trainer.recipe.threshold is None
+        head = added_head(growth, decoding.thresholds if chosen else None)
+        decoding = grown_decoding(decoding, growth, head, (context.job.sliced or context.job).shots)
+        measured, added_to = measured and of_added(measured, growth, head), (growth.run, head)
+        settings["candidates"] = with_room(trainer.recipe.candidates, head)
     thresholds = dict(zip(decoding.classes, decoding.thresholds, strict=True))
     expected = unmeasured(decoding.classes)
     if measured and not measured.seen:
@@ -135,7 +136,7 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
         documents=documents | ({"found": found} if found else {}),
         overwrite=context.job.overwrite,
         second_look=outcome.second_look,
-        added_to=growth and (growth.run, added_head(growth)),
+        added_to=added_to,
     )
     context.checkpoints.discard()
     if measured:

@@ -1,7 +1,8 @@
 """Store a split, a run and a repository as the code writes them: `python -m tests.formats.freeze tests/formats/vN.zip`.
 
 Run it once for each new format version, and never replace an archive. Weights are left out: `thaw` computes them
-from their names and shapes.
+from their names and shapes. An archive whose name ends in `-grown` has a run that slices and has gained a class, and a
+standalone file.
 """
 
 import json
@@ -21,6 +22,7 @@ from fsod_deploy.files import sha256_of
 from fsod_deploy.models.crop_encoder import CropEncoder
 from fsod_deploy.models.owl.pretrained import Pretrained
 from fsod_deploy.training.second_look import trial
+from tests.export.test_standalone_graph import write as write_standalone
 from tests.export.toy import export_toy, halves
 from tests.models.owl.tiny import save_owl
 from tests.models.tiny_dino import save_dino
@@ -53,7 +55,7 @@ def detections(target):
         return [[label, score, *box] for label, score, box in detector.predict(halves(), 0)]
 
 
-def freeze(folder):
+def freeze(folder, grown):
     for name in "ab":
         Image.fromarray(halves()).rotate(180 * (name == "b")).save(folder / f"{name}.png")
     boxes = [(1, 1, [0, 0, 48, 64]), (2, 5, [0, 0, 48, 64])]
@@ -73,8 +75,12 @@ def freeze(folder):
     )
     settings = {"train": "adapters", "adapter_rank": 2, "negatives": "pseudo", "strengths": [], "steps": 1}
     settings |= {"second_look": 2, "crop_encoder": save_dino(folder / "dino"), "val": held_out}
-    with patch.object(trial, "_LEAST_GAIN", -1e6):
-        fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)
+    if grown:
+        _grow(folder, base)
+        write_standalone(folder / "toy.onnx")
+    else:
+        with patch.object(trial, "_LEAST_GAIN", -1e6):
+            fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)
     for trunk in ("first", "second"):
         export_toy(folder / "repo", trunk_key=trunk)
 
@@ -85,16 +91,26 @@ def freeze(folder):
     }
     (folder / "shapes.json").write_text(json.dumps(shapes))
     thaw(folder)
-    (folder / "expected.json").write_text(json.dumps({name: detections(folder / name) for name in ("run", "repo")}))
+    targets = ["run", "repo", *["toy.onnx"] * grown]
+    (folder / "expected.json").write_text(json.dumps({name: detections(folder / name) for name in targets}))
     shutil.rmtree(base)
     shutil.rmtree(folder / "dino")
     for name in (files[1], "c.png", "labels.json", "run/report.html"):
-        (folder / name).unlink()
+        (folder / name).unlink(missing_ok=True)
     manifest = folder / "run/run.json"
     manifest.write_text(manifest.read_text().replace(str(folder), "/elsewhere"))
 
 
+def _grow(folder, base):
+    labels, few = folder / "split.json", {"negatives": "pseudo", "steps": 1, "folds": 0}
+    first = fsod_deploy.finetune(
+        labels, folder / "first", model="owlvit-b32", weights=base, drop="grün", slice=64, **few
+    )
+    fsod_deploy.finetune(labels, folder / "run", weights=first, keep_classes=True, drop="red", **few)
+    shutil.rmtree(first)
+
+
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        freeze(Path(temporary))
+        freeze(Path(temporary), sys.argv[1].endswith("-grown.zip"))
         shutil.make_archive(sys.argv[1].removesuffix(".zip"), "zip", temporary)

@@ -59,6 +59,12 @@ def test_a_repository_serves_rolls_back_and_takes_new_tasks(stored):
         assert_answers(f"{server.grpc_url}/toy", stored, "repo")
 
 
+@pytest.mark.parametrize("stored", ["v2-grown.zip"], indirect=True)
+@pytest.mark.parametrize("name", ["run", "toy.onnx"])
+def test_a_sliced_and_grown_run_and_a_standalone_file_open(stored, name):
+    assert_answers(stored / name, stored, name)
+
+
 def test_a_new_task_shares_the_trunk_pass_of_a_stored_one(stored):
     """The stored first step has other source files than today's."""
     (old,) = list_tasks(stored / "repo")

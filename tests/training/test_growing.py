@@ -153,6 +153,17 @@ def test_a_run_grows_twice_and_exports(grid_family, tmp_path):
     assert labels_in(again, tmp_path / "2.png") == ["blue"]
 
 
+def test_a_new_class_competes_at_the_scale_of_the_kept_ones(grid_family, tmp_path):
+    labels = squares(tmp_path, ("red", "green", "blue"))
+    run = fd.finetune(labels, tmp_path / "old", drop=["blue"], threshold=0.95, **GRID)
+    settings = GRID | {"weights": run, "keep_classes": True, "drop": ["red", "green"], "steps": 10}
+    grown = fd.finetune(labels, tmp_path / "new", val=scenes(tmp_path / "val", ["blue"], shade=9), **settings)
+    ((gain,),) = (head["gains"] for head in stored(grown, "run")["added_heads"])
+    assert gain > 2 and grown.metrics["thresholds"]["blue"] == pytest.approx(0.95)
+    assert labels_in(grown, tmp_path / "val" / "0.png") == ["blue"]
+    assert grown.metrics["expected"]["blue"]["recall"][1] == 1
+
+
 @pytest.mark.parametrize("kind", ["adapters", "second look", "detic"])
 def test_kept_classes_answer_as_before_without_their_data(train, workbench, tiny_dino, tmp_path, monkeypatch, kind):
     monkeypatch.setattr("fsod_deploy.training.second_look.trial._LEAST_GAIN", -1e9)
