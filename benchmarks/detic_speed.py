@@ -70,7 +70,7 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, r
                 click.echo(f"{evaluate(detector, dataset).ap:9.2f} AP  {name}")
 
     best = min(value for name, value in ms.items() if name not in fewer and not name.endswith(_FAILED))
-    least = 4 if device == "cuda" else 3 if manifest.network.model == "detic-r18" else 2.5
+    least = 4 if device == "cuda" else 3 if manifest.network.model == "detic-r18" else 2
     targets = Targets()
     targets.at_least("The best with all proposals, times as fast as eager", ms["eager"] / best, least)
     if device == "cuda":

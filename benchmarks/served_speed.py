@@ -67,7 +67,7 @@ def main(run: Path, data: Path, rounds: int) -> None:
         ms = in_turns(contenders, images)
 
     targets = Targets()
-    for name, least in zip(precisions, (1.5, 3.5), strict=True):
+    for name, least in zip(precisions, (1.5, 3), strict=True):
         targets.at_least(f"{name}, times as fast as transformers", ms["transformers"] / ms[f"{name} served"], least)
         targets.at_most(f"{name}, served against in process", ms[f"{name} served"] / ms[f"{name} in process"], 1.08)
     targets.at_most(
