@@ -15,6 +15,7 @@ import pytest
 from fsod_deploy.cli import main
 
 import fsod_deploy
+from tests.runtime.videos import write_video
 from tests.serving.support import free_server
 from tests.support import ROOT, run_cli
 from tests.training.support import small_detic
@@ -49,6 +50,7 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_run, tm
     shutil.copy(tmp_path / "test.json", tmp_path / "checked.json")
     shutil.copy(tmp_path / "images" / "test-00.jpg", tmp_path / "photo.jpg")
     shutil.copy(tmp_path / "photo.jpg", tmp_path / "tank.jpg")
+    write_video(tmp_path / "line.mp4", 6)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FSOD_DEPLOY_CACHE", str(tmp_path / "cache"))
     real, text = fsod_deploy.finetune, "\n".join(steps(page))
