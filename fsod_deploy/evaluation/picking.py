@@ -1,7 +1,8 @@
 """Choosing the images that are most worth labelling, from detections and pixels alone.
 
-A box is worth more where the detector is in doubt, and less with each box that its class already has. An image is worth
-the sum over its likely objects, less the share that a similar image has already taught. The best is taken, in turn.
+A box is worth more where the detector is in doubt, and less with each box that its class already has. The boxes of a class
+in one image are alike, so they count by their logarithm. An image is worth the sum over its classes, less the share
+that a similar image has already taught. The best is taken, in turn.
 """
 
 from collections.abc import Mapping, Sequence
@@ -62,7 +63,7 @@ def pick_images(
         return []
     objects, doubted = np.array([one.objects for one in candidates]), np.array([one.doubted for one in candidates])
     thumbnails = np.array([one.thumbnail for one in candidates])
-    lessons, reach = _SURE * objects + (1 - _SURE) * doubted, _NEAR * _usual_distance(thumbnails)
+    lessons, reach = 2 * np.log1p(_SURE * objects + (1 - _SURE) * doubted), _NEAR * _usual_distance(thumbnails)
     have = np.array([max(labelled.get(name, _SHOTS), 1) for name in classes], np.float64)
     supply = objects.sum(axis=0) + have
     novelty, left, picks = np.ones(len(candidates)), np.ones(len(candidates), bool), list[Pick]()

@@ -43,6 +43,10 @@ def test_a_rare_class_beats_more_of_a_common_one():
     assert [position for position, reason in reasons.items() if "rare: nut" in reason] == [20]
 
 
+def test_a_few_of_each_class_beat_a_crowd_of_one():
+    assert order([candidate(0, *[(SURE, 0)] * 25), candidate(1, *[(SURE, 0), (0, SURE)] * 4)], 1) == [1]
+
+
 def test_the_class_with_fewer_labels_comes_first():
     candidates = [candidate(0, (SURE, 0)), candidate(1, (0, SURE))]
     assert order(candidates, 1, bolt=0, nut=40) == [0]
