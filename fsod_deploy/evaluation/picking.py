@@ -1,8 +1,8 @@
 """Choosing the images that are most worth labelling, from detections and pixels alone.
 
-A box is worth more where the detector is in doubt, and less with each box that its class already has. The boxes of a class
-in one image are alike, so they count by their logarithm. An image is worth the sum over its classes, less the share
-that a similar image has already taught. The best is taken, in turn.
+A box is worth more where the detector is in doubt, and less with each box that its class already has. The boxes of a
+class in one image are alike, so they count by their logarithm. An image is worth the sum over its classes, less the
+share that a similar image has already taught. The best is taken, in turn.
 """
 
 from collections.abc import Mapping, Sequence
