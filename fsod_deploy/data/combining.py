@@ -8,9 +8,12 @@ from pathlib import Path
 from shlex import quote
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import FsodError
+from ..progress import log
 from .dataset import Dataset
+from .problems import listed
 from .records import Category, check_class_count, clean_name
 from .sample import Sample, joined
 
@@ -42,7 +45,7 @@ def combine(datasets: Sequence[Dataset], *, complete: bool = False) -> Dataset:
 
     samples: list[Sample] = []
     row_of: dict[object, int] = {}
-    taken: set[str] = set()
+    taken, known, disputed = set[str](), set[int](), list[str]()
     for number, dataset in enumerate(datasets, 1):
         earlier = dict(row_of)  # copies within one dataset disagree, and stay apart
         new_index = [index_of[name] for name in dataset.names]
@@ -50,6 +53,8 @@ def combine(datasets: Sequence[Dataset], *, complete: bool = False) -> Dataset:
             sample = _renumbered(sample, new_index, complete and not dataset.federated)
             key = sample.digest or sample.path.resolve()
             if (row := earlier.pop(key, None)) is not None:
+                if _disagree(samples[row], sample, set(new_index) & known):
+                    disputed.append(sample.path.name)
                 samples[row] = _merged(samples[row], sample)
                 continue
             identity = sample.id
@@ -58,6 +63,13 @@ def combine(datasets: Sequence[Dataset], *, complete: bool = False) -> Dataset:
             taken.add(str(identity))
             row_of.setdefault(key, len(samples))
             samples.append(replace(sample, id=identity))
+        known.update(new_index)
+    if disputed:
+        log.warning(
+            "The datasets give one object different classes in %s, and both boxes are kept. "
+            "If one corrects the other, delete the wrong box.",
+            listed(disputed),
+        )
     return Dataset(
         source,
         "combined",
@@ -117,12 +129,24 @@ def _renumbered(sample: Sample, new_index: Sequence[int], complete: bool) -> Sam
     )
 
 
-def _merged(first: Sample, second: Sample) -> Sample:
-    """Each object has one box. A box counts for more than a word that its class is absent."""
+def _on_one_object(first: Sample, second: Sample) -> NDArray[np.bool_]:
     mine, theirs = first.boxes[:, None], second.boxes
     shared = (np.minimum(mine[..., 2:], theirs[:, 2:]) - np.maximum(mine[..., :2], theirs[:, :2])).clip(0).prod(axis=2)
     areas = (mine[..., 2:] - mine[..., :2]).prod(axis=2) + (theirs[:, 2:] - theirs[:, :2]).prod(axis=1)
-    same = (shared >= _SAME_IOU * (areas - shared)) & (first.classes[:, None] == second.classes)
+    return shared >= _SAME_IOU * (areas - shared)
+
+
+def _disagree(first: Sample, second: Sample, known: set[int]) -> bool:
+    """Whether each has a class for some object that the other knows, and does not give it."""
+    near = _on_one_object(first, second)
+    same = near & (first.classes[:, None] == second.classes)
+    mine, theirs = (np.isin(one.classes, list(known)) & ~same.any(axis) for one, axis in ((first, 1), (second, 0)))
+    return bool(near[mine][:, theirs].any())
+
+
+def _merged(first: Sample, second: Sample) -> Sample:
+    """An object has one box of a class. A box counts for more than a word that its class is absent."""
+    same = _on_one_object(first, second) & (first.classes[:, None] == second.classes)
     both = joined([first, second.with_rows(~same.any(axis=0))])
     partial = both.partial.difference(*({*one.classes.tolist()} - one.partial for one in (first, second)))
     return replace(both, absent=both.absent.difference(both.classes.tolist(), partial), partial=partial)

@@ -19,7 +19,7 @@ from ..files import cache_root, staged
 from ..progress import log
 from .combining import from_names
 from .dataset import Dataset
-from .files.roles import names_a_role
+from .files.crop_layout import unlike_crops
 from .files.tree import read_tree
 from .formats.discovery import find_subsets
 from .images import SUFFIXES, Size, read_image, upright_size
@@ -36,9 +36,7 @@ _JITTER, _WIDE_JITTER = 1.25, 1.8  # the second where the crops' own size tells 
 _PASTES, _PER_SCENE, _LEAST_SCENES, _USUAL_SCENES = 3, 16, 12, 48
 _TRIES = 30
 _RIM = 0.25  # of a crop's shorter side: how far its edge fades into the scene
-# Folders of whole images that wait for labels are no classes.
-_NO_CLASSES = {"images", "image", "img", "imgs", "jpegimages", "labels", "annotations"}
-_NOTES = ("readme", "license", "licence", "thumbs", "desktop")
+_PHOTO = 1000  # pixels along the longer side
 
 
 class _Crop(NamedTuple):
@@ -49,12 +47,7 @@ class _Crop(NamedTuple):
 
 def holds_crops(path: Path) -> bool:
     """Whether this is a folder of folders of images, with nothing in it that is, or may be meant as, a label."""
-    if not path.is_dir():
-        return False
-    files = [file.relative_to(path) for file in read_tree(path).files if not file.name.lower().startswith(_NOTES)]
-    if not files or any(len(file.parts) < 2 or file.suffix.lower() not in SUFFIXES for file in files):
-        return False
-    if any(file.parts[0].lower() in _NO_CLASSES for file in files) or all(names_a_role(one.parts[0]) for one in files):
+    if not path.is_dir() or unlike_crops(read_tree(path)) is not None:
         return False
     try:
         return not find_subsets(path)
@@ -83,6 +76,8 @@ def read_crops(
     if not crops:
         raise FsodError(f"{folder} has no crop to train on. Put images in a folder per class, and keep a class.")
     log.info("%s has no label files, so it is read as %d crops of %s.", folder, len(crops), listed(list(wanted)))
+    for warning in _if_photos(folder, [crop.size for crop in crops]):
+        log.warning("%s", warning)
     records = list(_scenes(crops, backgrounds, unlabelled, np.random.default_rng(seed)))
     for record in records:
         record["absent"] = [] if record["partial"] else sorted(files.keys() - record["labels"])
@@ -101,7 +96,16 @@ def listed_crops(folder: Path) -> Dataset:
                 continue
             box, classes = np.array([[0.0, 0, width, height]]), np.array([index])
             samples.append(Sample(len(samples), file, width, height, box, classes, classes < 0, box[:, 2] * height))
+    warnings += _if_photos(folder, [Size(sample.height, sample.width) for sample in samples])
     return replace(from_names(list(files), folder), format="crops", samples=tuple(samples), warnings=tuple(warnings))
+
+
+def _if_photos(folder: Path, sizes: Sequence[Size]) -> Iterator[str]:
+    if 2 * sum(max(size) >= _PHOTO for size in sizes) > len(sizes):
+        yield (
+            f"The images of {folder} are as large as whole photos. Each is taken for one object of its folder's class, "
+            "cut close. If they show more, label them with boxes."
+        )
 
 
 def _files_by_class(folder: Path) -> dict[str, list[Path]]:

@@ -14,6 +14,7 @@ from PIL import Image
 
 import fsod_deploy as fd
 from fsod_deploy.data import Sample, combine, from_names, holds_crops, read_crops, read_dataset
+from fsod_deploy.data.crops import listed_crops
 from fsod_deploy.errors import FsodError, UsageError
 from fsod_deploy.training import gather_settings, plan, read_sources
 from tests.data.support import logged
@@ -271,3 +272,41 @@ def test_a_folder_with_labels_or_without_classes_holds_no_crops(crops, tmp_path)
     for name in ("images", "train"):
         shutil.copytree(crops / "green", tmp_path / f"only-{name}" / name)
         assert not holds_crops(tmp_path / f"only-{name}")
+
+
+def test_crops_may_have_any_name_and_what_is_in_their_way_is_named(crops):
+    (crops / "red").rename(crops / "labels")
+    for file in list(crops.glob("*/*.png")):
+        file.rename(file.with_stem(f"thumbs_up_{file.stem}"))
+    (crops / "README.md").write_text("Ours")
+    assert holds_crops(crops)
+    with pytest.raises(FsodError, match=r"classes may be .*green.*, or crops alone"):
+        fd.inspect(shutil.copytree(crops, crops.parent / "unzipped" / "crops").parent)
+    (crops / "notes.txt").write_text("More to come")
+    with pytest.raises(FsodError, match=r"crops per class: notes\.txt"):
+        fd.inspect(crops)
+
+
+def test_crops_that_are_as_large_as_photos_get_a_warning(crops):
+    assert not listed_crops(crops).warnings
+    for file in crops.glob("*/*.png"):
+        Image.new("L", (1280, 720)).save(file)
+    assert "whole photos" in listed_crops(crops).warnings[0]
+
+
+def test_datasets_that_name_one_object_differently_get_a_warning(tmp_path):
+    Image.new("L", (20, 20)).save(tmp_path / "a.png")
+
+    def named(label, classes):
+        return fd.Dataset.from_records(
+            [{"image": tmp_path / "a.png", "boxes": [(1, 1, 9, 9)], "labels": [label]}], classes
+        )
+
+    for label, classes, warned in (
+        ("nut", ["bolt", "nut"], True),
+        ("bolt", ["bolt", "nut"], False),
+        ("nut", ["nut"], False),
+    ):
+        with logged() as messages:
+            combine([named("bolt", ["bolt", "nut"]), named(label, classes)])
+        assert any("different classes in" in message for message in messages) == warned

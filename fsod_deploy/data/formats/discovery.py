@@ -7,6 +7,7 @@ from pathlib import Path
 from ...errors import FsodError
 from ...progress import log
 from ..files.archives import is_zip, unpack
+from ..files.crop_layout import unlike_crops
 from ..files.roles import role_of
 from ..files.tree import read_tree
 from ..problems import Problems, listed
@@ -122,7 +123,8 @@ def _in_folder(folder: Path, archive: Path | None = None) -> list[Subset]:
         if archives:
             raise _packed(archives[0])
         near = [f" {tree.name_of(file)} {fault}." for file in tree.files if (fault := _lack(File(file)))]
-        raise FsodError(f"{archive or folder} holds no annotation file.{''.join(near[:3])} {_known()}")
+        crops = f" Nor is it read as crops per class: {fault}." if not archive and (fault := unlike_crops(tree)) else ""
+        raise FsodError(f"{archive or folder} holds no annotation file.{''.join(near[:3])}{crops} {_known()}")
     return best.subsets(found[best]) if best.subsets else _subset_per_file(found[best], derived)
 
 
