@@ -68,7 +68,7 @@ def test_odd_images_and_names_come_back_with_their_boxes(format, tmp_path):
     turned = photo(tmp_path / "in" / "turned.jpg", (63, 30), turned=True)
     done = fd.prelabel(Corners(), [tmp_path / "in", turned], tmp_path / "test", format=format)
     dataset = assert_reads_back(done)
-    assert (dataset.format, len(dataset), len(dataset.warnings)) == (format, 9, format == "label-studio")
+    assert (dataset.format, len(dataset), len(dataset.warnings)) == (format, 9, format != "yolo")
 
     files = {Path(one.image).name: one.file for one in done.images}
     assert len({file.stem.lower() for file in files.values()}) == 9
@@ -157,3 +157,10 @@ def test_the_next_round_passes_over_what_was_labelled(tiny_run, train, workbench
     second = train(data=tmp_path / "one", shots=None, steps=1, negatives="naive")
     assert second.classes == tiny_run.classes
     assert [one.file.name for one in fd.prelabel(second, photos, tmp_path / "two", pick=3).images] == ["old.jpg"]
+
+
+def test_a_path_is_quoted_only_in_a_command(tmp_path):
+    out = tmp_path / "my round"
+    fd.prelabel(Corners(), [photo(tmp_path / "a.jpg")], out, format="label-studio")
+    steps = (out / "README.md").read_text()
+    assert f"ROOT='{out}' label-studio" in steps and f": {out / 'images'}\n" in steps

@@ -35,7 +35,7 @@ from ..records import (
     rotated_about_centre,
 )
 from .coco_masks import around_segmentation
-from .coco_writer import FORMAT_VERSION, MARKER, WRITER
+from .coco_writer import DRAFT_INFO, FORMAT_VERSION, MARKER, WRITER
 from .interface import Claim, File, Format
 
 CONVENTION = "[x, y, width, height] in pixels"
@@ -113,6 +113,8 @@ def read(source: File, images: Path | None, problems: Problems) -> Records:
     _check_lists(document, file)
     marker = _marker(document, file)
     labels = list(_records(_Annotation, document, "annotations", problems))
+    if document.get("info") == DRAFT_INFO:
+        problems.warn("predictions", "prelabel wrote it. Unless it was edited in place, its boxes are predictions.")
     categories = _categories(document, {label.category_id for label in labels}, problems)
     classes = {category.id: index for index, category in enumerate(categories)}
     listed_images = _images(document, problems)

@@ -15,6 +15,7 @@ from .interface import Draft, Writer
 
 FORMAT_VERSION = 1
 MARKER = "fsod_deploy"  # the key in "info" under which a split describes itself
+DRAFT_INFO = {"description": "A detector's boxes, to be corrected"}
 _DECIMALS = 6  # hides the rounding error of x + width - x
 
 
@@ -103,7 +104,7 @@ def _write_drafts(folder: Path, classes: Sequence[str], drafts: Sequence[Draft])
     """Without a split's marker, by which `split --out` would replace it."""
     rows = [(number, *row) for number, draft in enumerate(drafts, 1) for row in draft.rows]
     document = {
-        "info": {"description": "A detector's boxes, to be corrected"},
+        "info": DRAFT_INFO,
         "licenses": [],
         "categories": [{"id": number, "name": name, "supercategory": ""} for number, name in enumerate(classes, 1)],
         "images": [
@@ -132,5 +133,6 @@ WRITER = Writer(
     (
         "Give your tool images/ and annotations/instances_default.json, of {folder}",
         "Correct the boxes, and save or export them as COCO.",
+        "Give finetune the file that holds the corrections.",
     ),
 )

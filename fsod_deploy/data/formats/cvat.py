@@ -14,7 +14,7 @@ from ..files.roles import Role, role_of
 from ..images import SUFFIXES, Size
 from ..problems import Problems, listed
 from ..records import Annotation, Box, Records, bounding_box, rotated_about_centre
-from .cvat_writer import WRITER
+from .cvat_writer import DRAFT_ID, DRAFT_NAME, WRITER
 from .interface import Claim, File, Format, Found, Subset, subsets_within_files, yielding_if
 from .named_images import NamedImages
 from .shapes import around_ellipse, as_number, declared_size, from_corner
@@ -47,6 +47,8 @@ def _role(item: Element) -> Role | None:
 
 def _read(file: Path, role: Role | None, images: Path | None, problems: Problems) -> Records:
     root, named = load_xml(file), NamedImages(file, problems)
+    if (root.findtext("meta/task/id"), root.findtext("meta/task/name")) == (DRAFT_ID, DRAFT_NAME):
+        problems.warn("predictions", "its boxes are predictions. Correct them in CVAT, and give its export.")
     for label in root.iterfind("meta/*/labels/label"):
         name = label.findtext("name", "").strip()
         if name and label.findtext("type", "any").strip() in _WITH_AREA and not label.findtext("parent"):

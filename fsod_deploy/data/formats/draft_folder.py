@@ -21,8 +21,8 @@ class DraftFolder:
         self._place, self._scratch, self._writer = place, scratch, writer
         self._names = Names()
         self._drafts: list[Draft] = []
-        quoted = {"folder": shlex.quote(str(place)), "images": shlex.quote(str(place / "images"))}
-        self.steps = tuple(step.format(**quoted) for step in writer.steps)
+        paths = {"folder": place, "images": place / "images", "in_shell": shlex.quote(str(place))}
+        self.steps = tuple(step.format(**paths) for step in writer.steps)
 
     def add(self, image: Path, rows: Iterable[tuple[int, float, Box]], reason: str | None) -> Path:
         """Copy an image in, and return where that copy will be."""

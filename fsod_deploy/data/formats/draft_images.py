@@ -28,7 +28,10 @@ class Names:
 
     def new(self, path: Path, kind: str) -> str:
         stem = _UNFIT.sub("_", unicodedata.normalize("NFC", path.stem))
-        stem = stem.encode()[:_LONGEST_STEM].decode(errors="ignore").lstrip(". ~$") or "image"
+        stem = (
+            stem.encode()[:_LONGEST_STEM].decode(errors="ignore").lstrip(". ~$").replace("__MACOSX", "MACOSX")
+            or "image"
+        )
         stem = next(one for one in chain([stem], (f"{stem}-{n}" for n in count(2))) if folded(one) not in self._taken)
         self._taken.add(folded(stem))
         return stem + (path.suffix if path.suffix.lower() in _SUFFIXES[kind] else _SUFFIXES[kind][0])

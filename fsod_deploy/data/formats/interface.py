@@ -92,7 +92,7 @@ class Draft(NamedTuple):
 class Writer:
     # Into a folder that has the images: the class names, and the drafts.
     write: Callable[[Path, Sequence[str], Sequence[Draft]], None]
-    # How a tool imports them, and how they come back. {folder} and {images} are absolute paths, quoted for a shell.
+    # How a tool imports them, and how they come back. {folder} and {images} are paths; {in_shell} is {folder}, quoted.
     steps: tuple[str, ...]
 
 

@@ -66,7 +66,7 @@ def _task(draft: Draft, classes: Sequence[str]) -> dict[str, Any]:
 WRITER = Writer(
     _write,
     (
-        "Start it: LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={folder} "
+        "Start it: LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={in_shell} "
         "label-studio",
         f"Create a project. Under Labeling Setup, Custom template, paste {CONFIG}.",
         "Under Settings, Cloud Storage, add a source of the type Local files, and save it without syncing: {images}",

@@ -29,5 +29,6 @@ WRITER = Writer(
     (
         "Give your tool images/, labels/, and the class names in data.yaml or classes.txt, of {folder}",
         "Correct the boxes, and save or export them as YOLO.",
+        "Give finetune the folder or zip that holds the corrections.",
     ),
 )
