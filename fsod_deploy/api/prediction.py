@@ -26,6 +26,7 @@ from .arguments import Data, Names, StrPath, as_data, as_path, as_text, several
 from .interrupts import uninterrupted
 from .targets import Target, load_tasks, open_target, target_text
 
+_FAILED_FRAMES = 3
 _Found = Detections | dict[str, Detections]
 _OnError = Callable[[ImageError], object] | None
 
@@ -171,14 +172,19 @@ def _predict_frames(
     from ..runtime import VideoWriter
 
     writer = VideoWriter(drawing, reader.rate) if drawing else None
+    failed = 0
     try:
         with reader:
             for index, time, image, dropped in reader:
                 try:
                     prediction = _prediction(name, detect(image), index, time, dropped if reader.live else None)
                 except ImageError as error:
+                    if (failed := failed + 1) == _FAILED_FRAMES:
+                        stop = f"{name} is given up at frame {index}, as {failed} in a row have failed: {error}"
+                        raise VideoError(stop, path=name, frame=index, time=time) from None
                     _report(ImageError(f"{name}, frame {index}: {error}", path=name), on_error)
                     continue
+                failed = 0
                 with uninterrupted():
                     if writer:
                         writer.add(prediction.detections.draw(image), time)

@@ -249,3 +249,11 @@ def test_no_letter_of_a_password_is_shown(password, address):
 def test_an_address_without_a_password_is_shown_as_it_is():
     for address in ("rtsp://cam:554/live?channel=1", "rtsp://me@cam/live", "http://[::1]:80/a"):
         assert video_source(address).name == address
+
+
+def test_a_video_whose_frames_all_fail_is_given_up(tmp_path):
+    export_toy(tmp_path / "repo")
+    clip, errors = write_video(tmp_path / "a.mp4", [np.zeros((600, 800, 3), np.uint8)] * 9), []
+    assert not fd.predict(tmp_path / "repo", clip, slice=32, on_error=errors.append)
+    assert [isinstance(error, fd.VideoError) for error in errors] == [False, False, True]
+    assert "passes" in str(errors[-1])
