@@ -36,6 +36,13 @@ def test_its_export_and_its_calibration_slice_too(run, workbench, tmp_path):
         assert exported.predict(image, 0).scores[:20] == pytest.approx(scores[:20], abs=1e-3)
 
 
+def test_a_diagnosis_leaves_the_ap_with_slices(run, workbench):
+    data = fd.Dataset.from_records(fd.load_dataset(workbench).to_records()[:2], run.classes)
+    diagnosed = fd.evaluate(run, data, diagnose=True)
+    assert diagnosed.proposal_recall
+    assert diagnosed.ap == fd.evaluate(run, data).ap != fd.evaluate(run, data, slice=0).ap
+
+
 def test_found_boxes_are_stored_in_their_whole_images(workbench, tmp_path):
     slicer, dataset = Slicer(320, tmp_path), fd.load_dataset(workbench)
     whole = dataset.samples[0]
@@ -44,7 +51,7 @@ def test_found_boxes_are_stored_in_their_whole_images(workbench, tmp_path):
     (stored,) = found_in_originals({"images": images}, slicer)["images"]
     assert (stored["id"], stored["digest"]) == (whole.id, whole.digest.hex())
     assert len(stored["boxes"]) == len(parts) > 1
-    assert stored["boxes"][-1]["box"] == [whole.width - 320, whole.height - 320, whole.width, whole.height]
+    assert {"box": [whole.width - 320, whole.height - 320, whole.width, whole.height]} in stored["boxes"]
 
 
 def test_detic_trains_on_slices(train, tmp_path):

@@ -9,7 +9,7 @@ from ..data import Dataset, LabelMapping, count_seen, listed
 from ..errors import FsodError
 from ..evaluation import read_results, read_trained
 from ..progress import track
-from ..runtime import PROVENANCE_FILE, Detections, Detector, find_task
+from ..runtime import PROVENANCE_FILE, Detections, Detector, StandaloneDetector, find_task
 from ..serving import Connection
 from .arguments import as_text
 from .targets import Target, check_target, names_a_run, names_standalone
@@ -55,6 +55,8 @@ class ScoredTarget:
             from ..runs import read_manifest
 
             return read_manifest(self.path).former_classes
+        if names_standalone(self.name):
+            return StandaloneDetector.read_record(self.path).former_classes
         if not self.path.is_dir():
             return {}
         repository, task = find_task(self.path)

@@ -20,11 +20,12 @@ from ..evaluation import (
     read_history,
     read_results,
     score,
+    warn_of_crowded,
     warn_of_unfound,
     write_report,
 )
 from ..progress import log
-from ..runtime import Detections, Detector, one_label_each
+from ..runtime import Detections, Detector, SlicedDetector, one_label_each
 from ..serving import Connection
 from .arguments import Data, LabelOptions, Names, StrPath, as_data, as_int, as_label_mapping, as_names, optional_path
 from .scored_targets import ScoredTarget, Translation
@@ -110,6 +111,7 @@ def evaluate(
             others, others_known = translation.detect_all(rival, names), set(names.values())
 
     metrics = score(dataset, detections, protocol=protocol, novel=novel)
+    warn_of_crowded(dataset, metrics.protocol)
     warn_of_unfound(metrics, dataset.names if first.is_results else known, dataset.source)
     comparison = None
     if second:
@@ -140,7 +142,7 @@ def _checked_slice(slice: object, sides: Sequence[ScoredTarget], diagnose: bool)
         raise UsageError("--diagnose looks at one pass over each whole image. Leave out --slice.")
     if pixels is not None and all(side.is_results for side in sides):
         raise UsageError(f"--slice needs a detector, and {sides[0].name} is a results file. Give it to `predict`.")
-    return 0 if diagnose else pixels
+    return pixels
 
 
 def _named(detections: Sequence[Detections]) -> set[str]:
@@ -152,4 +154,7 @@ def _diagnose(detector: Detector, dataset: Dataset) -> tuple[Recall, Recall]:
     from ..evaluation import diagnose
     from ..runs import TorchDetector
 
+    if isinstance(detector, SlicedDetector):
+        log.warning("The AP is with the run's slices, but --diagnose looks at one pass over each whole image.")
+        detector = detector.single
     return diagnose(cast(TorchDetector, detector), dataset, "Diagnosing")

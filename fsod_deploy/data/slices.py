@@ -46,16 +46,21 @@ class Slicer:
     origins: dict[Path, tuple[Sample, Window]] = field(default_factory=dict)  # by a slice's file
 
     def slices(self, dataset: Dataset, use: Literal["train", "score"], limit: int | None = None) -> Dataset:
-        """To train on: each box whole in one slice, and some slices beside the boxes. To score on: a plain grid.
+        """To train on: each box whole in one slice, and some slices beside the boxes. To score on: a plain grid,
+        and a slice for each box on its seams. Under a `limit`, those with boxes come first, and keep a fifth free.
 
         Either way a box counts in one slice at most, so that no fold sees another's. Elsewhere it is a crowd region.
         """
         plans = [
-            (sample, list(self._around_boxes(sample) if use == "train" else self._grid(sample)))
+            (sample, list(self._around_boxes(sample) if use == "train" else self._grid_and_seams(sample)))
             for sample in dataset.samples
         ]
-        total = sum(len(windows) for _, windows in plans)
-        wanted = iter(np.random.default_rng(0).permutation(total) < (total if limit is None else limit))
+        boxed = [
+            bool((counted & _inside(sample.boxes, window)).any())
+            for sample, windows in plans
+            for window, counted in windows
+        ]
+        wanted = iter(_drawn(np.array(boxed, bool), len(boxed) if limit is None else limit))
         samples = []
         for sample, windows in plans:
             samples += self._written(sample, [one for one in windows if next(wanted)])
@@ -70,6 +75,19 @@ class Slicer:
                 free = free & ~_inside(sample.boxes, window)
         if (large := free & self._too_large(sample)).any():
             yield (0, 0, sample.width, sample.height), large
+
+    def _grid_and_seams(self, sample: Sample) -> Iterator[tuple[Window, NDArray[np.bool_]]]:
+        free = ~sample.crowd
+        for window, counted in self._grid(sample):
+            yield window, counted
+            free = free & ~counted
+        while free.any():
+            box = sample.boxes[free.argmax()]
+            window = self._window(
+                sample, *((np.floor(box[:2]) + np.ceil(box[2:]) - self.side) // 2).astype(int).tolist()
+            )
+            yield window, free & _inside(sample.boxes, window)
+            free = free & ~_inside(sample.boxes, window)
 
     def _around_boxes(self, sample: Sample) -> Iterator[tuple[Window, NDArray[np.bool_]]]:
         random = np.random.default_rng(crc32(sample.boxes.tobytes() + (sample.digest or b"")))
@@ -116,6 +134,14 @@ class Slicer:
                 self.origins[path] = sample, window
             slices.append(_within(sample, window, counted, path))
         return slices
+
+
+def _drawn(boxed: NDArray[np.bool_], limit: int) -> NDArray[np.bool_]:
+    order, wanted = np.random.default_rng(0).permutation(len(boxed)), np.zeros(len(boxed), bool)
+    with_boxes, without = order[boxed[order]], order[~boxed[order]]
+    first = with_boxes[: limit - min(limit // (_BOXED_PER_FURTHER + 1), len(without))]
+    wanted[first] = wanted[without[: limit - len(first)]] = True
+    return wanted
 
 
 def _inside(boxes: NDArray[np.float64], window: Window) -> NDArray[np.bool_]:

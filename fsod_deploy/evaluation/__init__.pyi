@@ -1,6 +1,7 @@
 from .average_precision import Protocol as Protocol
 from .average_precision import check_scorable as check_scorable
 from .average_precision import score as score
+from .average_precision import warn_of_crowded as warn_of_crowded
 from .comparison import Comparison as Comparison
 from .comparison import compare as compare
 from .diagnosis import Recall as Recall

@@ -16,6 +16,7 @@ from pycocotools.cocoeval import COCOeval
 
 from ..data import Dataset, Sample
 from ..errors import FsodError
+from ..progress import log
 from ..runtime import Detections
 from .cohorts import cohorts_of
 from .metrics import Metrics
@@ -102,6 +103,21 @@ def check_scorable(dataset: Dataset, protocol: Protocol = "auto", novel: Sequenc
     if not any(dataset.box_counts()):
         raise FsodError(f"{dataset.source} has no boxes to score against. Give a labelled dataset.")
     cohorts_of(dataset, novel)
+
+
+def warn_of_crowded(dataset: Dataset, protocol: str) -> None:
+    """A protocol counts only so many detections of an image, which a large one may exceed with its boxes alone."""
+    limit, of = (_LVIS_LIMIT, "") if protocol == "lvis" else (_COCO_LIMIT, " of a class")
+    groups = (sample.classes[~sample.crowd] * (protocol != "lvis") for sample in dataset.samples)
+    if beyond := sum(int((np.bincount(classes) - limit).clip(0).sum()) for classes in groups):
+        log.warning(
+            "AP counts an image's best %d detections%s, so %d boxes of %s count as missed whatever is found. "
+            "Cut such images into parts for a fair figure.",
+            limit,
+            of,
+            beyond,
+            dataset.source,
+        )
 
 
 def _chosen(protocol: Protocol, dataset: Dataset) -> Protocol:

@@ -52,6 +52,8 @@ def test_they_hold_in_export_and_calibrate_and_give_way_to_new_ones(labels, tmp_
     task = fd.export(run, tmp_path / "repo", check=labels)
     assert json.loads((task / "1" / "provenance.json").read_text())["parity"]["run_ap"] == pytest.approx(100)
     assert fd.evaluate(task, labels).per_class == perfect("crimson", "lime")
+    file = fd.export(run, tmp_path / "one.onnx", format="standalone")
+    assert fd.evaluate(file, labels).per_class == perfect("crimson", "lime")
     assert fd.evaluate(run, labels, drop="lime").per_class == perfect("crimson")
     assert fd.evaluate(run, labels, rename={"blue": "blue"}).per_class == perfect("crimson", "lime") | {"blue": 0}
     calibrated = fd.calibrate(run, labels, out=tmp_path / "calibrated", **mapping)

@@ -8,6 +8,7 @@ import fsod_deploy as fd
 from fsod_deploy.data import Size, Slicer, read_image, suggested_slice
 from fsod_deploy.runtime import Decoding, SlicedDetector, slice_windows
 from fsod_deploy.runtime.slicing import merge_slices
+from tests.data.support import logged
 
 NAMES = ("red", "green", "blue")
 
@@ -84,6 +85,15 @@ def test_too_many_passes_are_refused_with_their_number():
     assert 350 < len(slice_windows(Size(3200, 4000), advised)) < 400
 
 
+def test_an_image_with_more_boxes_than_ap_counts_is_named(tmp_path):
+    for count, warned in ((200, False), (206, True)):
+        dataset, _ = labelled(tmp_path, [(x, 0, x + 5, 5) for x in range(count)])
+        with logged() as messages:
+            fd.evaluate(ByColour(), dataset)
+        assert any("so 6 boxes" in message for message in messages) == warned
+        assert any("count as missed" in message for message in messages) == warned
+
+
 @pytest.mark.parametrize("side", [5, -1, 64.5, "64", True])
 def test_a_wrong_side_is_refused_before_anything_is_opened(side):
     with pytest.raises(fd.FsodError, match="whole number of pixels"):
@@ -100,12 +110,15 @@ def labelled(folder, boxes, size=(400, 300)):
 corners = st.tuples(st.floats(0, 250), st.floats(0, 150), st.floats(4, 140), st.floats(4, 140))
 
 
+@pytest.mark.parametrize(("use", "limit"), [("train", None), ("score", 8)])
 @given(st.lists(corners, min_size=2, max_size=6, unique_by=lambda box: (box[0] // 9, box[1] // 9)))
-def test_each_box_is_trained_on_once_and_whole(tmp_path_factory, places):
+def test_each_box_counts_once_and_whole(tmp_path_factory, use, limit, places):
     folder = tmp_path_factory.mktemp("slices")
     dataset, pixels = labelled(folder, [(x, y, x + width, y + height) for x, y, width, height in places])
     slicer, counted = Slicer(100, folder), []
-    for part in slicer.slices(dataset, "train").samples:
+    parts = slicer.slices(dataset, use, limit).samples
+    assert limit in (None, len(parts))
+    for part in parts:
         left, top, right, bottom = slicer.origins.get(part.path, (None, (0, 0, 400, 300)))[1]
         assert np.array_equal(read_image(part.path)[0], pixels[top:bottom, left:right])
         assert part.absent == {0, 1} - set(part.classes.tolist())  # of blue, nothing is known
