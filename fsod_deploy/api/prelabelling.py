@@ -68,8 +68,8 @@ def prelabel(
         pick: Keep only this many images: those most worth labelling, the best first. Copies are passed over, and so
             are the labelled images of a run that is given by its path.
         threshold: Replaces the run's own thresholds, for the boxes that are written.
-        slice, on_error: As for `predict`.
-        classes, device, precision, connection: As for `load`.
+        slice, classes, device, precision, connection: As for `load`.
+        on_error: As for `predict`.
     """
     if not isinstance(format, str) or format not in writers():
         raise wrong_type("format", f"one of {listed(list(writers()))}", format)

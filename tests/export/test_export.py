@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -75,7 +76,15 @@ def test_graphs_have_only_a_free_batch_axis_and_their_precision(graphs):
     )
 
 
-def test_graphs_give_the_same_candidates_when_joined_into_one_file(graphs, workbench, tmp_path):
+def test_graphs_give_the_same_candidates_when_joined_into_one_file(graphs, workbench, tmp_path, monkeypatch):
+    class AsWritten(onnxruntime.SessionOptions):
+        """ONNX Runtime rewrites a joined graph in other ways, and in integers that moves a score by up to 0.01."""
+
+        def __init__(self):
+            super().__init__()
+            self.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+    monkeypatch.setattr(onnxruntime, "SessionOptions", AsWritten)
     (trunk, head), _ = graphs
     canvas = Canvas(*_shape_of_pixels(trunk), "inside", "bilinear")
     decoding = Decoding(("a", "b", "c"), (0.0,) * 3, -1, 0.5, 50)
@@ -86,7 +95,7 @@ def test_graphs_give_the_same_candidates_when_joined_into_one_file(graphs, workb
     own = preprocess(image, canvas)
     inputs = {"pixels": own.pixels[None], "size": np.array([own.size], np.int32)}
     apart = OnnxSession(head, "cpu").run(inputs | OnnxSession(trunk, "cpu").run(inputs))
-    np.testing.assert_allclose(joined["candidate_scores"], apart["candidate_scores"], atol=2e-3)
+    np.testing.assert_allclose(joined["candidate_scores"], apart["candidate_scores"], atol=1e-5)
     assert joined["scores"][0] == joined["candidate_scores"].max()
 
 

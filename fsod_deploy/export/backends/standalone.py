@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from ...errors import FsodError
-from ...runtime import StandaloneDetector
 from .interface import Backend, Exported
 from .onnx import OnnxBackend
 
@@ -32,6 +31,8 @@ class StandaloneBackend(Backend):
 
 def check_destination(path: Path) -> None:
     """Only an earlier export, or an empty file, is replaced."""
+    from ...runtime import StandaloneDetector
+
     folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         raise FsodError(f"{folder} is not a folder that can be written to. Choose another --out.")
