@@ -95,12 +95,26 @@ def with_sahi(detector: fd.Detector, side: int, least: float, **merging: str) ->
     return detect
 
 
+def retrained(run: Path, side: int, folder: Path) -> Path:
+    """The run's own shots, as a user would have them whose labelled images are large too."""
+    shots, count = fd.load_dataset(run / "split.json"), _ALONG**2
+    records = [
+        mosaic(shots.samples[first : first + count], shots.names, side, folder / f"shots-{first}.png")
+        | {"partial": shots.names}
+        for first in range(0, len(shots), count)
+    ]
+    labels = fd.Dataset.from_records(records, shots.names, federated=True)
+    fd.finetune(labels, folder / "run", model="owlvit-b32", slice=side)
+    return folder / "run"
+
+
 @click.command(help=__doc__)
 @run_argument
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--slice", "side", default=700, show_default=True)
 @click.option("--mosaics", "count", default=3, show_default=True)
-def main(run: Path, data: Path, side: int, count: int) -> None:
+@click.option("--retrain", is_flag=True, help="Also score `finetune --slice` of owlvit-b32 on mosaics of RUN's shots.")
+def main(run: Path, data: Path, side: int, count: int, retrain: bool) -> None:
     dataset = fd.load_dataset(data)
     order = np.random.default_rng(0).permutation(len(dataset))[: min(count, len(dataset) // _ALONG**2) * _ALONG**2]
     groups = [[dataset.samples[row] for row in rows] for rows in order.reshape(-1, _ALONG**2)]
@@ -118,6 +132,8 @@ def main(run: Path, data: Path, side: int, count: int) -> None:
         aps = {"single images": fd.evaluate(opened, singles).ap}
         for name, detect in contenders.items():
             aps[name] = score(mosaics, [detect(sample.path) for sample in mosaics.samples]).ap
+        if retrain:
+            aps["finetune --slice"] = fd.evaluate(retrained(run, side, Path(folder)), mosaics).ap
     for name, ap in aps.items():
         click.echo(f"{ap:6.2f} AP  {name}")
     targets = Targets()

@@ -21,6 +21,8 @@ OVERLAP, _NEAR = 0.2, 0.01
 _SAME_IOU = 0.5
 # A cut box is a piece of a better one that holds this share of it.
 _INSIDE = 0.7
+# A box that NMS keeps is averaged with those of its class that have this IoU with it.
+_VOTE_IOU = 0.6
 _OUTWARDS = np.array([-1, -1, 1, 1], np.float32)
 
 Windows = NDArray[np.int64]  # [S, 4] x1, y1, x2, y2 in pixels of the upright image
@@ -78,8 +80,8 @@ def merge_slices(
     boxes, scores, classes, origins, cut = (column[order] for column in (boxes, scores, classes, origins, cut))
     alive = _join_pieces(boxes, classes, frames[origins], cut)
 
-    # What fits an overlap is whole in some slice, which sees it larger.
-    large = whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).max(axis=1) > OVERLAP * side]
+    # What fits a slice is seen larger there, whole or in pieces.
+    large = whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).max(axis=1) > side]
     for box, score, index in zip(large.boxes, large.scores, large.classes, strict=True):
         (rows,) = np.nonzero(cut & (classes == index) & (scores <= score))
         alive[rows[_area(_clipped(boxes[rows], box)) >= _INSIDE * _area(boxes[rows])]] = False
@@ -91,7 +93,8 @@ def merge_slices(
     rows = np.argsort(-scores, kind="stable")
     limit = max(MAX_SLICED_DETECTIONS, decoding.max_detections)
     rows = rows[class_wise_nms(boxes[rows], classes[rows], decoding.nms_iou, limit)]
-    found = Detections(boxes[rows], scores[rows], classes[rows], tuple(decoding.classes[one] for one in classes[rows]))
+    labels = tuple(decoding.classes[index] for index in classes[rows])
+    found = Detections(_voted(rows, boxes, scores, classes), scores[rows], classes[rows], labels)
     return found if threshold == 0 else one_label_each(found, decoding)
 
 
@@ -128,6 +131,21 @@ def _join_pieces(
             alive[members[joined[1:]]] = False
             boxes[members[first]] = np.concatenate([own[joined, :2].min(axis=0), own[joined, 2:].max(axis=0)])
     return alive
+
+
+def _voted(rows: NDArray[np.intp], boxes: _Boxes, scores: NDArray[np.float32], classes: NDArray[np.int32]) -> _Boxes:
+    """Box voting: each of `rows` moves to the mean, by score, of what all passes found there."""
+    voted = boxes[rows]
+    for index in np.unique(classes[rows]):
+        voters, weights = boxes[classes == index], scores[classes == index]
+        areas = _area(voters)
+        for place in np.flatnonzero(classes[rows] == index):
+            box = voted[place]
+            shared = _area(_clipped(voters, box))
+            near = shared > _VOTE_IOU * (areas + _area(box) - shared)
+            if near.sum() > 1:
+                voted[place] += np.average(voters[near] - box, axis=0, weights=weights[near])
+    return voted
 
 
 def _clipped(boxes: _Boxes, to: _Boxes) -> _Boxes:

@@ -78,6 +78,15 @@ def test_neighbours_along_a_seam_stay_apart_and_a_misnamed_piece_goes():
     assert found.boxes.tolist() == [[60, 10, 120, 30], [60, 31, 125, 50], [90, 80, 108, 95]]
 
 
+def test_two_views_of_an_object_vote_and_the_whole_image_adds_only_what_outgrows_a_slice():
+    windows = slice_windows(Size(100, 160), 100)
+    left, right = detections(((64, 10, 90, 40), 0.75, 0)), detections(((8, 10, 34, 40), 0.25, 0))
+    whole = detections(((5, 50, 150, 90), 0.5, 1), ((5, 5, 55, 45), 0.5, 2))
+    found = merge_slices(whole, [left, right], windows, Decoding(NAMES, (), 0, 0.5, 10), 0)
+    assert found.labels == ("red", "green")
+    assert found.boxes.tolist() == [[65, 10, 91, 40], [5, 50, 150, 90]]
+
+
 def test_too_many_passes_are_refused_with_their_number():
     with pytest.raises(fd.ImageError, match=r"1,825 passes .* limit is 400\. Use --slice (\d+)") as refusal:
         SlicedDetector(ByColour(), 105).predict(Image.new("L", (4000, 3200)))
