@@ -112,7 +112,7 @@ def retrained(run: Path, side: int, folder: Path) -> Path:
 @run_argument
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--slice", "side", default=700, show_default=True)
-@click.option("--mosaics", "count", default=3, show_default=True)
+@click.option("--mosaics", "count", default=7, show_default=True, help="At most.")
 @click.option("--retrain", is_flag=True, help="Also score `finetune --slice` of owlvit-b32 on mosaics of RUN's shots.")
 def main(run: Path, data: Path, side: int, count: int, retrain: bool) -> None:
     dataset = fd.load_dataset(data)

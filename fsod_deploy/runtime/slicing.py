@@ -78,7 +78,7 @@ def merge_slices(
     boxes, scores, classes, origins, cut = (np.concatenate(column) for column in zip(*pieces, strict=True))
     order = np.argsort(-scores, kind="stable")
     boxes, scores, classes, origins, cut = (column[order] for column in (boxes, scores, classes, origins, cut))
-    alive = _join_pieces(boxes, classes, frames[origins], cut)
+    alive = _join_pieces(boxes, scores, classes, frames[origins], cut)
 
     # What fits a slice is seen larger there, whole or in pieces.
     large = whole[(whole.boxes[:, 2:] - whole.boxes[:, :2]).max(axis=1) > side]
@@ -108,9 +108,12 @@ def _best_seen(found: Detections, index: int, frames: _Boxes, seams: _Boxes) -> 
 
 
 def _join_pieces(
-    boxes: _Boxes, classes: NDArray[np.int32], frames: _Boxes, cut: NDArray[np.bool_]
+    boxes: _Boxes, scores: NDArray[np.float32], classes: NDArray[np.int32], frames: _Boxes, cut: NDArray[np.bool_]
 ) -> NDArray[np.bool_]:
-    """Grow the best piece of each object, in place, to hold its other pieces. Returns the rows that are left."""
+    """Grow the best piece of each object, in place, to hold its other pieces. Returns the rows that are left.
+
+    Its score becomes their mean by area, so that a confident sliver does not vouch for a large, doubtful box.
+    """
     alive = np.ones(len(boxes), bool)
     for index in np.unique(classes[cut]):
         (members,) = np.nonzero(cut & (classes == index))
@@ -129,6 +132,8 @@ def _join_pieces(
                         free &= (windows != windows[other]).any(axis=1)
                         joined.append(int(other))
             alive[members[joined[1:]]] = False
+            if len(joined) > 1:
+                scores[members[first]] = np.average(scores[members[joined]], weights=_area(own[joined]))
             boxes[members[first]] = np.concatenate([own[joined, :2].min(axis=0), own[joined, 2:].max(axis=0)])
     return alive
 

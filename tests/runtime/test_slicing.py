@@ -76,6 +76,7 @@ def test_neighbours_along_a_seam_stay_apart_and_a_misnamed_piece_goes():
     found = merge_slices(detections(), [left, right], windows, Decoding(NAMES, (), 0, 0.5, 10), 0)
     assert found.labels == ("red", "red", "green")
     assert found.boxes.tolist() == [[60, 10, 120, 30], [60, 31, 125, 50], [90, 80, 108, 95]]
+    assert found.scores.tolist() == pytest.approx([0.8, (0.8 * 40 + 0.6 * 45) / 85, 0.5])
 
 
 def test_two_views_of_an_object_vote_and_the_whole_image_adds_only_what_outgrows_a_slice():
