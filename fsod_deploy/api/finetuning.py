@@ -11,6 +11,7 @@ from .arguments import Data, Names, StrPath, as_counts, as_data, as_int, as_name
 
 if TYPE_CHECKING:
     from ..evaluation import StudyResults
+    from ..export import TrialTimer
     from ..runs import Run
 
 _NEED_DATA = ("steps", "shots", "val", "backgrounds", "unlabelled")
@@ -56,7 +57,9 @@ def finetune(
             raise UsageError(f"--classes alone trains nothing, so --{given[0]} has no use. Leave it out, or give DATA.")
         sources, settings = [from_names(as_names(classes, "classes"))], settings | {"steps": 0}
     settings, datasets, validation = _read(sources, images, config, settings, own_validation=True)
-    return train(replace(plan(datasets, validation, folder, settings, device, overwrite, devices), timer=_latency))
+    return train(
+        replace(plan(datasets, validation, folder, settings, device, overwrite, devices), new_timer=_new_timer)
+    )
 
 
 def study(
@@ -99,17 +102,17 @@ def study(
     settings, (train,), validation = _read([given], images, config, settings, own_validation=False)
     test = read_further(as_data(test_data, "test_data"), optional_path(images), "test")
     test = make_recipe(settings).label_mapping.apply(test)
-    work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices, _latency)
+    work = Study(train, test, validation, folder, settings, as_names(novel, "novel"), device, devices, _new_timer)
     runs = work.run(counts, as_int(seeds, "seeds"), methods, best_split)
     results = StudyResults(runs, "naive" if "naive" in methods else methods[0])
     results.write(folder)
     return results
 
 
-def _latency(*arguments: Any) -> tuple[float, str]:
-    from ..export import served_latency
+def _new_timer() -> "TrialTimer":
+    from ..export import TrialTimer
 
-    return served_latency(*arguments)
+    return TrialTimer()
 
 
 def _read(

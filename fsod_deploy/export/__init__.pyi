@@ -4,4 +4,4 @@ from .rebuilding import rebuild as rebuild
 from .repository.versions import activate as activate
 from .repository.versions import remove as remove
 from .request import export_run as export_run
-from .timing import served_latency as served_latency
+from .timing import TrialTimer as TrialTimer

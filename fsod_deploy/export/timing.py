@@ -1,11 +1,11 @@
 """How long a network would take when served on this machine, by a trial export."""
 
 import copy
-import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import median
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -20,12 +20,32 @@ from .graphs import GraphWriter
 
 _WARM_UP, _ROUNDS = 2, 9
 
+_TimedPass = Callable[[ImageSource], float]  # the seconds from an image to its boxes
 
-def served_latency(
-    network: Network, decoding: Decoding, candidates: int, images: Sequence[ImageSource]
-) -> tuple[float, str]:
-    """The median milliseconds from a file to its boxes, in the fastest precision of the network's device; and which."""
-    device = next(network.parameters()).device
+
+class TrialTimer:
+    """Times one contest's networks. A machine's speed drifts between them, so each takes turns with the first."""
+
+    def __init__(self) -> None:
+        self._first: tuple[_TimedPass, float] | None = None
+
+    def __call__(
+        self, network: Network, decoding: Decoding, candidates: int, images: Sequence[ImageSource]
+    ) -> tuple[float, str]:
+        """Milliseconds at the speed that the first met, in the fastest precision of the network's device; and which."""
+        timed, where = _trial_export(network, decoding, candidates, images[:2])
+        turns = islice(cycle(images), _WARM_UP + _ROUNDS)
+        if self._first is None:
+            self._first = timed, 1000 * median([timed(image) for image in turns][_WARM_UP:])
+            return self._first[1], where
+        first, milliseconds = self._first
+        return milliseconds * median([timed(image) / first(image) for image in turns][_WARM_UP:]), where
+
+
+def _trial_export(
+    network: Network, decoding: Decoding, candidates: int, calibration: Sequence[ImageSource]
+) -> tuple[_TimedPass, str]:
+    device, canvas = next(network.parameters()).device, network.canvas
     try:
         if device.type == "cuda":
             check_onnx_gpu(device.index)
@@ -37,22 +57,22 @@ def served_latency(
     served = copy.deepcopy(network).cpu().requires_grad_(False)
     fold_adapters(served)
     with temporary_folder("timing") as folder:
-        graphs = GraphWriter(served, candidates, precision, calibration=images[:2])
+        graphs = GraphWriter(served, candidates, precision, calibration=calibration)
         floats = next(graphs.float_sets()) if precision == "int8" else frozenset()
         graphs.write_trunk(Path(folder, "trunk.onnx"), floats)
         graphs.write_head(Path(folder, "head.onnx"), floats)
         trunk, head = (OnnxSession(Path(folder, f"{name}.onnx"), str(device)) for name in ("trunk", "head"))
-    seconds = []
-    with closing(trunk), closing(head):
-        for turn in range(_WARM_UP + _ROUNDS):
-            start = time.perf_counter()
-            image = preprocess(images[turn % len(images)], network.canvas)
-            inputs = {"pixels": image.pixels[None], "size": np.array([image.size], np.int32)}
-            with trunk.resident(inputs) as features:
-                outputs = head.run(inputs | features)
-            postprocess({name: array[0] for name, array in outputs.items()}, image.size, image.original, decoding)
-            seconds.append(time.perf_counter() - start)
-    return 1000 * median(seconds[_WARM_UP:]), f"{precision.upper()} on {where}"
+
+    def timed(source: ImageSource) -> float:
+        start = perf_counter()
+        image = preprocess(source, canvas)
+        inputs = {"pixels": image.pixels[None], "size": np.array([image.size], np.int32)}
+        with trunk.resident(inputs) as features:
+            outputs = head.run(inputs | features)
+        postprocess({name: array[0] for name, array in outputs.items()}, image.size, image.original, decoding)
+        return perf_counter() - start
+
+    return timed, f"{precision.upper()} on {where}"
 
 
 def _cores() -> str:

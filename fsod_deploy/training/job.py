@@ -23,7 +23,7 @@ from ..evaluation import check_scorable, compare_classes
 from ..models import DINOV2
 from ..progress import log
 from ..runs import check_destination, is_run, read_manifest
-from .fast.points import Timer
+from .fast.points import NewTimer
 from .growth import Growth, check_growth, inherited_settings, plan_growth
 from .recipe import Recipe, make_recipe, read_settings, with_current_keys
 from .sources import is_pasted, validates_on_rest, within_own_classes
@@ -48,7 +48,7 @@ class Job:
     overwrite: bool
     devices: int | None = None  # processes to train in; None leaves that to torchrun
     unlabelled: tuple[Sample, ...] = ()
-    timer: Timer | None = None  # for a recipe that cuts. Exporting lies above training, so the caller lends it.
+    new_timer: NewTimer | None = None  # for a recipe that cuts. Exporting lies above training, so the caller lends it.
     sliced: Sliced | None = None
     growth: Growth | None = None
     pasted: tuple[str, ...] = ()  # the classes with shots that are crops, pasted into scenes

@@ -80,7 +80,7 @@ def train(
     stored = comm.on_main(lambda: checkpoints.load(key)) or {"step": 0, "now": {}, "states": {}, "history": {}}
     first, history = stored["step"], stored["history"]
     states = {stop: {name: one.to(device) for name, one in state.items()} for stop, state in stored["states"].items()}
-    if first:
+    if 0 < first < last:  # a finished one may be this command's own
         log.info("Going on from step %d of an interrupted training.", first)
         for name, part in stateful.items():
             part.load_state_dict(stored[name] or part.state_dict())  # a CPU stores no loss scale

@@ -24,7 +24,7 @@ from ..evaluation import Metrics, Result, check_scorable, compare_classes, evalu
 from ..files import checksum_of, sha256_of, write_text
 from ..progress import log, under_torchrun
 from ..runs import is_run, read_manifest
-from .fast.points import Timer
+from .fast.points import NewTimer
 from .job import plan
 from .recipe import make_recipe, own_recipe, read_settings, with_current_keys
 from .sources import validates_on_rest
@@ -61,7 +61,7 @@ class Study:
     novel: Sequence[str] = ()
     device: str | None = None
     devices: int | None = None
-    timer: Timer | None = None
+    new_timer: NewTimer | None = None
 
     def run(self, shots: Sequence[int], seeds: int, methods: Sequence[str], best_split: bool) -> list[Result]:
         """`best_split` adds, for the last of `methods`, a run on each class's best shots among the seeds."""
@@ -144,7 +144,7 @@ class Study:
             if copies := shared_images(replace(split, samples=job.unlabelled), self.test.samples):
                 log.warning("%d of the unlabelled images are test images, so they are left out.", len(copies))
             unlabelled = tuple(one for one in job.unlabelled if one not in copies)
-            finetune(replace(job, unlabelled=unlabelled, timer=self.timer))
+            finetune(replace(job, unlabelled=unlabelled, new_timer=self.new_timer))
         return Result(method, shots, seed, self._scored(folder, self.test, "test"))
 
     def _scored(self, folder: Path, dataset: Dataset, role: str) -> Metrics:

@@ -6,6 +6,7 @@ import torch
 import fsod_deploy
 from fsod_deploy import FsodError
 from fsod_deploy.api import finetuning as api
+from fsod_deploy.export import timing
 from fsod_deploy.models.catalog import family_of
 from fsod_deploy.models.survey import Survey
 from fsod_deploy.training import search, self_training
@@ -49,6 +50,17 @@ def test_the_canvas_follows_the_objects_size_and_the_images_shape(model, aspect,
     assert all(make_recipe(plan.settings | {"model": model}) for plan in plans)
 
 
+def test_a_machine_that_slows_down_between_candidates_leaves_their_ratio(monkeypatch):
+    def trial_export(work, *_):
+        return lambda _: work * slowness / 1000, "INT8 on paper"
+
+    monkeypatch.setattr(timing, "_trial_export", trial_export)
+    timer, slowness = timing.TrialTimer(), 1
+    assert timer(100, None, 0, ["image"])[0] == pytest.approx(100)
+    slowness = 3
+    assert timer(50, None, 0, ["image"])[0] == pytest.approx(50)
+
+
 @pytest.fixture
 def counted(monkeypatch):
     """The tiny models have random weights, so they are taken for sighted, and any AP is good enough."""
@@ -57,7 +69,7 @@ def counted(monkeypatch):
         weights = sum(parameter.numel() for parameter in network.parameters())
         return weights * network.canvas.height * network.canvas.width / 1e9, "INT8 on paper"
 
-    monkeypatch.setattr(api, "_latency", latency)
+    monkeypatch.setattr(api, "_new_timer", lambda: latency)
     monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
     monkeypatch.setattr(search, "_LOW_AP", 0)
     monkeypatch.setattr(self_training, "_SCOUT_STEPS", 0.01)

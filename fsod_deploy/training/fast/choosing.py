@@ -15,7 +15,7 @@ from ..preparation import as_set, completed_labels, on_labels_of, scouted, under
 from ..recipe import make_recipe
 from ..search import fallback_plan, survey_of
 from ..self_training import unseen_folds
-from .points import Point, best_of, too_slow, verdict
+from .points import Point, Timer, best_of, too_slow, verdict
 from .trials import HeldOut, Trial, trial_of
 
 _TIMED_IMAGES = 4
@@ -28,6 +28,7 @@ class _Contest:
     """Only the best candidate so far is kept, as each holds a network."""
 
     context: Context
+    timer: Timer
     points: list[Point] = field(default_factory=list)
     best: Trial | None = None
     timed_on: str = ""
@@ -42,12 +43,11 @@ class _Contest:
             self._measure(f"{name.removeprefix('the full model, ')}, {left}", cut)
 
     def _measure(self, name: str, trial: Trial) -> None:
-        trainer, timer = trial.trainer, self.context.job.timer
-        assert timer
+        trainer = trial.trainer
         images = [sample.path for sample in trainer.shots.samples[:_TIMED_IMAGES]]
         ap = score(trial.held_out.labels, trial.detections()).ap
         milliseconds, self.timed_on = trainer.comm.on_main(
-            lambda: timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
+            lambda: self.timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
         )
         self.points.append(Point(name, ap, milliseconds, gigaflops(trainer.network, trainer.shots.samples[0])))
         log.info("%s: %.0f ms, and a held-out AP of %.1f.", name[0].upper() + name[1:], milliseconds, ap)
@@ -58,7 +58,8 @@ class _Contest:
 @preliminary()
 def fastest(context: Context) -> Trial:
     """Its metrics say what was tried, and what was chosen."""
-    limit, contest = context.job.recipe.max_latency, _Contest(context)
+    assert context.job.new_timer
+    limit, contest = context.job.recipe.max_latency, _Contest(context, context.job.new_timer())
     settings, survey, full_settings = _start(context)
     family = make_recipe(settings).family
     plans = [plan for plan in family.fast_plans(survey, 1) if under(plan, settings) != full_settings]

@@ -11,6 +11,7 @@ _TOLERANCE = 0.03
 
 # Of a network, its decoding and candidates, on some images: the milliseconds as it would be served, and on what.
 Timer = Callable[[Any, Decoding, int, Sequence[Any]], tuple[float, str]]
+NewTimer = Callable[[], Timer]  # one for each contest, whose times it keeps comparable
 
 
 class Point(NamedTuple):
