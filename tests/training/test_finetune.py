@@ -200,7 +200,9 @@ def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", steps=9, folds=2)
     assert not (tmp_path / "run").exists()
-    assert same_tensors(tensors(train(tmp_path / "run", steps=9, folds=2)), expected)
+    with logged() as messages:
+        assert same_tensors(tensors(train(tmp_path / "run", steps=9, folds=2)), expected)
+    assert sum("interrupted training" in message for message in messages) == 1  # not of those that had ended
     assert len(calls) <= 20  # nine steps, nine or ten in the folds, and the one that was cut off
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
