@@ -185,7 +185,7 @@ def test_the_mean_of_the_prompts_stays_unless_one_is_2_ap_better(train, tiny_owl
     torch.testing.assert_close(tensors(run)["head.classifier.queries"][1], normalize(each.mean(dim=0), dim=0))
 
 
-def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypatch):
+def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypatch, caplog):
     expected = tensors(train(steps=9, folds=2))
     monkeypatch.setattr(checkpoints, "INTERVAL_SECONDS", 0)
     calls, compute = [], losses.CachedLossComputer.__call__
@@ -200,7 +200,7 @@ def test_a_killed_training_goes_on_to_the_same_result(train, tmp_path, monkeypat
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "run", steps=9, folds=2)
     assert not (tmp_path / "run").exists()
-    with logged() as messages:
+    with caplog.at_level("INFO", "fsod_deploy"), logged() as messages:
         assert same_tensors(tensors(train(tmp_path / "run", steps=9, folds=2)), expected)
     assert sum("interrupted training" in message for message in messages) == 1  # not of those that had ended
     assert len(calls) <= 20  # nine steps, nine or ten in the folds, and the one that was cut off
