@@ -41,8 +41,9 @@ def exports(device: str) -> dict[str, dict[str, Any]]:
 @click.option("--test", type=click.Path(exists=True, path_type=Path), help="The images to send. [default: drawn]")
 @click.option("--ap", is_flag=True, help="Also score each on --test.")
 @click.option("--proposals", type=int, help="Also try INT8 with this many.")
+@click.option("--fast", type=click.Path(exists=True, path_type=Path), help="Also try this `--config fast` run in INT8.")
 @click.option("--rounds", default=12)
-def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, rounds: int) -> None:
+def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, fast: Path | None, rounds: int) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     click.echo(f"On {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}")
     with ExitStack() as stack:
@@ -55,8 +56,11 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, r
         for precision in ("fp32", "fp16") if device == "cuda" else ():
             detectors[f"cuda-graph-{precision}"] = stack.enter_context(fd.load(run, precision=precision))
         fewer = {f"onnx-int8-{proposals}-proposals": {"precision": "int8", "proposals": proposals}} if proposals else {}
+        fewer |= {"fast-int8": {"precision": "int8"}} if fast else {}
         for name, options in (exports(device) | fewer).items():
-            export = partial(fd.export, run, folder / "repo", name=name, **options)
+            export = partial(
+                fd.export, fast if fast and name == "fast-int8" else run, folder / "repo", name=name, **options
+            )
             try:
                 detectors[name] = stack.enter_context(fd.load(export()))
             except fd.ParityError as error:
@@ -73,6 +77,8 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, r
     least = 4 if device == "cuda" else 3 if manifest.network.model == "detic-r18" else 2
     targets = Targets()
     targets.at_least("The best with all proposals, times as fast as eager", ms["eager"] / best, least)
+    if "fast-int8" in ms:
+        targets.at_least("fast, times as fast as eager", ms["eager"] / ms["fast-int8"], 8)
     if device == "cuda":
         targets.at_most("Its milliseconds", best, 8)
     targets.finish()
