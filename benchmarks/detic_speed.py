@@ -65,7 +65,7 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, f
                 detectors[name] = stack.enter_context(fd.load(export()))
             except fd.ParityError as error:
                 click.echo(f"{name} is timed, but does not count. {error}")
-                with patch.object(pipeline, "check_parity", return_value={}):
+                with patch.multiple(pipeline, check_parity=lambda *_, **__: {}, parity_summary=lambda _: ""):
                     detectors[name + _FAILED] = stack.enter_context(fd.load(export()))
         images = [dataset.samples[index % len(dataset.samples)].path.read_bytes() for index in range(rounds)]
         ms = in_turns({name: detector.predict for name, detector in detectors.items()}, images)
