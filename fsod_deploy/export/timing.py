@@ -7,14 +7,13 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-import numpy as np
 import torch
 
 from ..data import ImageSource
 from ..errors import FsodError
 from ..models import Network, fold_adapters
 from ..progress import log
-from ..runtime import Decoding, OnnxSession, check_onnx_gpu, postprocess, preprocess, processor_name, usable_cores
+from ..runtime import Decoding, OnnxSession, StageClock, check_onnx_gpu, processor_name, run_steps, usable_cores
 from ..scratch import temporary_folder
 from .graphs import GraphWriter
 
@@ -65,11 +64,7 @@ def _trial_export(
 
     def timed(source: ImageSource) -> float:
         start = perf_counter()
-        image = preprocess(source, canvas)
-        inputs = {"pixels": image.pixels[None], "size": np.array([image.size], np.int32)}
-        with trunk.resident(inputs) as features:
-            outputs = head.run(inputs | features)
-        postprocess({name: array[0] for name, array in outputs.items()}, image.size, image.original, decoding)
+        run_steps(trunk, head, canvas, decoding, [source], None, StageClock())
         return perf_counter() - start
 
     return timed, f"{precision.upper()} on {where}"

@@ -7,6 +7,7 @@ from .drawing import DRAWING_MARK as DRAWING_MARK
 from .exported import ExportedDetector as ExportedDetector
 from .exported import ExportedGroup as ExportedGroup
 from .exported import open_task as open_task
+from .exported import run_steps as run_steps
 from .graph_formats import Precision as Precision
 from .group import TaskGroup as TaskGroup
 from .group import choose_tasks as choose_tasks

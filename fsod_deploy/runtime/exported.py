@@ -14,7 +14,7 @@ from .detector import Detector
 from .graph_formats import GRAPH_FORMATS
 from .group import TaskGroup, choose_tasks
 from .postprocessing import Decoding, postprocess
-from .preprocessing import Preprocessed, preprocess
+from .preprocessing import Canvas, Preprocessed, preprocess
 from .repository import TaskRecord, find_task, graph_path, require_tasks
 from .session import Arrays, Session
 from .stages import StageClock, StageTiming
@@ -37,16 +37,8 @@ class ExportedDetector(Detector):
         self._clock = StageClock()
 
     def _detect(self, images: Sequence[ImageSource], threshold: float | None) -> list[Detections]:
-        with self._clock("decode"):
-            prepared = [preprocess(image, self.record.canvas) for image in images]
-            inputs = _stacked(prepared)
-        with ExitStack() as lent:
-            with self._clock("trunk"):
-                features = lent.enter_context(self.trunk.resident(inputs))
-            with self._clock("head"):
-                outputs = self.head.run(inputs | features)
-        with self._clock("postprocess"):
-            return _finished(outputs, prepared, self.record, threshold)
+        record = self.record
+        return run_steps(self.trunk, self.head, record.canvas, record.decoding, images, threshold, self._clock)
 
     def _own_decoding(self) -> Decoding:
         return self.record.decoding
@@ -83,7 +75,7 @@ class ExportedGroup(TaskGroup):
             with self._graphs[trunk].resident(inputs) as features:
                 for record in records:
                     outputs = self._graphs[record.steps.head].run(inputs | features)
-                    (found[record.name],) = _finished(outputs, prepared, record, threshold)
+                    (found[record.name],) = _finished(outputs, prepared, record.decoding, threshold)
         return {name: found[name] for name in self._records}
 
     def only(self, names: Sequence[str]) -> Self:
@@ -104,6 +96,27 @@ def open_task(path: Path, device: str | None = None) -> ExportedDetector:
     return ExportedDetector(record, repository / record.steps.trunk, repository / record.steps.head, device)
 
 
+def run_steps(
+    trunk: Session,
+    head: Session,
+    canvas: Canvas,
+    decoding: Decoding,
+    images: Sequence[ImageSource],
+    threshold: float | None,
+    clock: StageClock,
+) -> list[Detections]:
+    with clock("decode"):
+        prepared = [preprocess(image, canvas) for image in images]
+        inputs = _stacked(prepared)
+    with ExitStack() as lent:
+        with clock("trunk"):
+            features = lent.enter_context(trunk.resident(inputs))
+        with clock("head"):
+            outputs = head.run(inputs | features)
+    with clock("postprocess"):
+        return _finished(outputs, prepared, decoding, threshold)
+
+
 def _stacked(prepared: Sequence[Preprocessed]) -> Arrays:
     return {
         "pixels": np.stack([each.pixels for each in prepared]),
@@ -112,11 +125,11 @@ def _stacked(prepared: Sequence[Preprocessed]) -> Arrays:
 
 
 def _finished(
-    outputs: Arrays, prepared: Sequence[Preprocessed], record: TaskRecord, threshold: float | None
+    outputs: Arrays, prepared: Sequence[Preprocessed], decoding: Decoding, threshold: float | None
 ) -> list[Detections]:
     rows = [{name: array[row] for name, array in outputs.items()} for row in range(len(prepared))]
     return [
-        postprocess(candidates, each.size, each.original, record.decoding, threshold)
+        postprocess(candidates, each.size, each.original, decoding, threshold)
         for candidates, each in zip(rows, prepared, strict=True)
     ]
 
