@@ -56,11 +56,9 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, f
         for precision in ("fp32", "fp16") if device == "cuda" else ():
             detectors[f"cuda-graph-{precision}"] = stack.enter_context(fd.load(run, precision=precision))
         fewer = {f"onnx-int8-{proposals}-proposals": {"precision": "int8", "proposals": proposals}} if proposals else {}
-        fewer |= {"fast-int8": {"precision": "int8"}} if fast else {}
+        fewer |= {"fast-int8": {"run": fast, "precision": "int8"}} if fast else {}
         for name, options in (exports(device) | fewer).items():
-            export = partial(
-                fd.export, fast if fast and name == "fast-int8" else run, folder / "repo", name=name, **options
-            )
+            export = partial(fd.export, out=folder / "repo", name=name, **{"run": run} | options)
             try:
                 detectors[name] = stack.enter_context(fd.load(export()))
             except fd.ParityError as error:
@@ -77,7 +75,7 @@ def main(run: Path | None, test: Path | None, ap: bool, proposals: int | None, f
     least = 4 if device == "cuda" else 3 if manifest.network.model == "detic-r18" else 2
     targets = Targets()
     targets.at_least("The best with all proposals, times as fast as eager", ms["eager"] / best, least)
-    if "fast-int8" in ms:
+    if fast:
         targets.at_least("fast, times as fast as eager", ms["eager"] / ms["fast-int8"], 8)
     if device == "cuda":
         targets.at_most("Its milliseconds", best, 8)
