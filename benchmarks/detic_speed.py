@@ -22,6 +22,7 @@ from fsod_deploy.export import pipeline
 from fsod_deploy.export.backends.plan_builder import require_tensorrt
 from fsod_deploy.runs.detector import TorchDetector
 from fsod_deploy.runs.store import load_network, read_manifest
+from fsod_deploy.runtime import check_onnx_gpu
 
 _FAILED = " (fails the parity gate)"
 
@@ -29,11 +30,15 @@ _FAILED = " (fails the parity gate)"
 def exports(device: str) -> dict[str, dict[str, Any]]:
     if device == "cpu":
         return {"onnx-fp32": {}, "onnx-int8": {"precision": "int8"}}
-    wanted: dict[str, dict[str, Any]] = {"onnx-fp16": {"precision": "fp16"}}
-    with suppress(fd.FsodError):
-        require_tensorrt()
-        wanted = {"tensorrt-fp16": {"format": "tensorrt", "precision": "fp16", "max_batch": 1}}
-    return wanted
+    try:
+        with suppress(fd.FsodError):
+            require_tensorrt()
+            return {"tensorrt-fp16": {"format": "tensorrt", "precision": "fp16", "max_batch": 1}}
+        check_onnx_gpu(None)
+    except fd.FsodError as error:
+        click.echo(f"No export is timed. {error}")
+        return {}
+    return {"onnx-fp16": {"precision": "fp16"}}
 
 
 @click.command(help=__doc__)

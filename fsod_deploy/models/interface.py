@@ -83,6 +83,10 @@ class Exportable(nn.Module, ABC):
         """The convolutions and linear layers that stay in FP32 in an FP16 or INT8 export."""
         return ()
 
+    def take_raw_pixels(self) -> Iterable[nn.Linear]:
+        """Fold the images' normalisation into the first layers, if it can, and return them. Only a copy is asked."""
+        return ()
+
     def half_output_layers(self) -> Iterable[nn.Module]:
         """Those whose output stays in FP16 in an FP16 export, as what follows them can compute in it too."""
         return ()

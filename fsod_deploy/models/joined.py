@@ -27,6 +27,8 @@ class JoinedHead(Head):
         super().__init__()
         self.earlier, self.added = earlier, added
         self.kept, self.candidates, self.gains = kept, candidates, gains
+        # A tensor that moves with the head, as a CUDA graph cannot hold a transfer.
+        self._gains = nn.Buffer(torch.tensor(gains, device=next(added.parameters()).device), persistent=False)
 
     def in_form(self, form: Form) -> "JoinedHead":
         return JoinedHead(self.earlier.in_form(form), self.added.in_form(form), self.kept, self.candidates, self.gains)
@@ -62,4 +64,4 @@ class JoinedHead(Head):
         return self.added.losses(examples, targets, generators)
 
     def _own(self, scores: Tensor) -> Tensor:
-        return with_odds_times(scores[..., self.kept :], torch.tensor(self.gains, device=scores.device))
+        return with_odds_times(scores[..., self.kept :], self._gains)

@@ -17,15 +17,24 @@ from fsod_deploy.export.graphs import GraphWriter
 from fsod_deploy.export.parity import Inexact
 from fsod_deploy.export.precision.calibration import observe
 from fsod_deploy.export.precision.conversion import Conversion
-from fsod_deploy.export.precision.int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
+from fsod_deploy.export.precision.int8 import (
+    FixedLinear,
+    OneRangeLinear,
+    OneZeroLinear,
+    QuantisedConvolution,
+    RowWiseLinear,
+)
 from fsod_deploy.export.precision.qdq import PairedConvolution, PairedLinear
 from fsod_deploy.export.precision.sensitivity import Harm, float_sets, harms
 from fsod_deploy.export.tracing import write_graph
+from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.interface import Exportable, Predictions
+from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from fsod_deploy.runtime.preprocessing import preprocess
 from tests.models.detic import standins
+from tests.models.owl.tiny import save_owl
 from tests.support import run_cli
 from tests.training.support import small_detic
 
@@ -96,11 +105,14 @@ def test_a_layer_that_fixed_scales_do_not_suit_takes_another_form():
     def kind(values, format):
         return type(at_precision(layer, "int8", format, lambda it: it(values))[0]).__name__
 
-    assert [kind(even, "onnx"), kind(uneven, "onnx")] == [FixedLinear.__name__, RowWiseLinear.__name__]
+    spreads, centres = torch.tensor([9.0] + [1.0] * 255), 9 * torch.randn(256)
+    forms = OneRangeLinear, OneZeroLinear, FixedLinear, RowWiseLinear
+    inputs = even.clamp(-2, 2), even * spreads, even + centres, uneven
+    assert [kind(values, "onnx") for values in inputs] == [form.__name__ for form in forms]
     assert [kind(even, "tensorrt"), kind(uneven, "tensorrt")] == ["PairedLinear", "Halved"]
 
 
-@pytest.mark.parametrize("form", [FixedLinear, RowWiseLinear, PairedLinear])
+@pytest.mark.parametrize("form", [FixedLinear, OneRangeLinear, OneZeroLinear, RowWiseLinear, PairedLinear])
 @torch.no_grad()
 def test_the_simulation_that_chooses_a_form_is_what_its_graph_computes(tmp_path, form):
     torch.manual_seed(0)
@@ -143,7 +155,7 @@ def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(
     (trunk,) = tmp_path.glob("trunk-*/1/model.onnx")
     floats = json.loads((task / "1" / "provenance.json").read_text())["parity"]["float_layers"]
     kinds = [node.op_type for node in onnx.load(trunk).graph.node]
-    assert sum(kind.startswith("MatMulInteger") for kind in kinds) == 1 + 3 * 6 - len(floats)
+    assert sum(kind.startswith("MatMulInteger") for kind in kinds) == 2 + 3 * 6 - len(floats)
     image = workbench.parent / "images" / "test-00.jpg"
     with fsod_deploy.load(task, device="cpu") as detector:
         together = detector.predict_batch([np.full((9, 9, 3), 255, np.uint8), image], 0)[1]
@@ -256,14 +268,63 @@ def test_residual_blocks_stay_in_integers(tmp_path):
     assert [kinds.count(kind) for kind in ("QuantizeLinear", "QLinearAdd", "DequantizeLinear")] == [1, 3, 1]
 
 
+@pytest.mark.parametrize("unevenness", [0, 5])
 @torch.no_grad()
-def test_a_layer_takes_a_transposed_input_as_it_lies(tmp_path):
+def test_a_layer_takes_a_transposed_input_as_it_lies(tmp_path, unevenness):
     class ChannelsFirst(nn.Module):
         def forward(self, values):
             return values.permute(0, 1, 4, 2, 3).flatten(2)
 
     torch.manual_seed(0)
-    module, values = Layers(ChannelsFirst(), nn.Linear(96, 8)), torch.randn(2, 50, 3, 4, 8) + torch.randn(3, 4, 8)
+    module = Layers(ChannelsFirst(), nn.Linear(96, 8))
+    values = torch.rand(2, 50, 3, 4, 8) + unevenness * torch.randn(3, 4, 8)
     converted = at_precision(module, "int8", "onnx", lambda it: it(values))
+    assert isinstance(converted[1], OneRangeLinear) == (not unevenness)
     assert error(in_a_graph(converted, values, tmp_path), converted[1].simulate(module[0](values))) < 1e-3
     assert "Transpose" not in [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+
+
+@torch.no_grad()
+def test_values_are_rounded_before_they_are_moved_unless_another_needs_them(tmp_path):
+    class Shuffled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 4)
+
+        def forward(self, values):
+            twice = torch.cat([values.sin(), values.cos()], dim=1)
+            rows = twice.index_select(1, torch.tensor([5, 0, 3]))
+            return self.layer(rows) + self.needed(twice)
+
+    values = torch.randn(20, 3, 16, generator=torch.Generator().manual_seed(0))
+    for needed, sources in ((lambda _: 0, {"Sin", "Cos"}), (lambda twice: twice[:, :3, :4], {"Concat"})):
+        module = Layers(Shuffled())
+        module[0].needed = needed
+        found = in_a_graph(at_precision(module, "int8", "onnx", lambda it: it(values)), values, tmp_path)
+        assert error(found, module(values)) < 0.02
+        nodes = onnx.load(tmp_path / "model.onnx").graph.node
+        rounded = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+        assert {node.op_type for node in nodes if node.output[0] in rounded} == sources
+
+
+@pytest.mark.parametrize("tiles", [1, 2])
+@torch.no_grad()
+def test_owl_takes_the_pixels_as_they_come_and_scales_nothing_behind_its_attention(tmp_path, tiles):
+    network = build_network(OwlSpec("owlvit-b16", 1, height=48, width=64, tile_rows=tiles), save_owl(tmp_path / "owl"))
+    shape = (3, *network.canvas.padded, 3)
+    pixels = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    conversion = Conversion(network.trunk, "int8", "onnx", lambda it: it(pixels, None))
+    exact = network.trunk(pixels, None)["patches"]
+
+    def error_with(floats):
+        trunk, path = conversion.converted(floats), tmp_path / "trunk.onnx"
+        write_graph(trunk, lambda it, named: it(named["pixels"], None), {"pixels": pixels[:1]}, ["patches"], path)
+        return error(OnnxSession(path, "cpu").run({"pixels": pixels.numpy()})["patches"], exact)
+
+    assert error_with(conversion.integers.keys() - {"on_pixels"}) < (1e-3 if tiles == 1 else 1e-2)
+    assert error_with(()) < 0.05
+    nodes = onnx.load(tmp_path / "trunk.onnx").graph.node
+    kinds = {node.output[0]: node.op_type for node in nodes}
+    rounded = [kinds[node.input[0]] for node in nodes if node.op_type == "QuantizeLinear"]
+    assert "MultiHeadAttention" in rounded
+    assert ("Cast" in kinds.values()) == (tiles > 1)

@@ -12,11 +12,13 @@ from torchvision.ops import FrozenBatchNorm2d
 from ...models import Exportable
 from .calibration import Seen, observe
 from .half import Halved
-from .int8 import FixedLinear, QuantisedConvolution, RowWiseLinear
+from .int8 import FixedLinear, OneRangeLinear, OneZeroLinear, PixelLinear, QuantisedConvolution, RowWiseLinear
 from .qdq import PairedConvolution, PairedLinear
 
 # A linear layer gets fixed scales only if they change its output by no more than this share.
 _MOST_ERROR = 0.03
+# A quicker form may have this many times the usual one's error; or the second, if the error is slight even then.
+_GROWTHS, _SLIGHT_ERROR = (1.05, 1.3), 0.01
 # A convolution with fewer input channels per group is no faster in integers.
 _LEAST_CHANNELS = 16
 _LEAST_PATCH = 16
@@ -30,6 +32,7 @@ class Conversion:
         self.exact = twin = _copy(module).eval()
         """What it computes in FP32, with the layers that the conversion replaces."""
         floats = set(twin.float_layers())
+        on_pixels = set(twin.take_raw_pixels()) if (precision, format) == ("int8", "onnx") else set()
         _fold_norms(twin)
         for name, layer in _layers(twin).items():
             if isinstance(layer, nn.Conv2d) and layer not in floats and _is_patch_embedding(layer):
@@ -38,7 +41,11 @@ class Conversion:
         fixed = {name: layer for name, layer in self._layers.items() if precision == "int8" and _suits_integers(layer)}
         seen = observe(fixed.values(), lambda: show(twin)) if fixed else {}
         convert = _for_onnx_runtime if format == "onnx" else _for_tensorrt
-        stand_ins = {name: convert(layer, seen[layer]) for name, layer in fixed.items() if layer in seen}
+        stand_ins = {
+            name: PixelLinear(layer) if layer in on_pixels else convert(layer, seen[layer])
+            for name, layer in fixed.items()
+            if layer in seen
+        }
         self.integers = {name: (fixed[name], stand_in) for name, stand_in in stand_ins.items() if stand_in}
         """By name: the layers of `exact` that can be in integers, and their stand-ins."""
 
@@ -76,7 +83,15 @@ def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | N
     if isinstance(layer, nn.Conv2d):
         return QuantisedConvolution(layer, seen)
     fixed, row_wise = FixedLinear(layer, seen), RowWiseLinear(layer)
-    return fixed if _error(fixed, layer, seen) <= max(_error(row_wise, layer, seen), _MOST_ERROR) else row_wise
+    error = _error(fixed, layer, seen)
+    if error > max(_error(row_wise, layer, seen), _MOST_ERROR):
+        return row_wise
+    allowed = max(_GROWTHS[0] * error, min(_GROWTHS[1] * error, _SLIGHT_ERROR))
+    # Only where the inputs outnumber the outputs. The others mostly follow a norm, which scales for them at no cost.
+    for form in (OneRangeLinear, OneZeroLinear) if layer.in_features > layer.out_features else ():
+        if _error(quicker := form(layer, seen), layer, seen) <= allowed:
+            return quicker
+    return fixed
 
 
 def _for_tensorrt(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | None:

@@ -66,11 +66,11 @@ class RowWiseLinear(nn.Module):
 
 
 class FixedLinear(nn.Module):
+    """Each input channel has a range of its own."""
+
     def __init__(self, layer: nn.Linear, seen: Seen) -> None:
         super().__init__()
-        centre, gain = seen.evened()
-        self.gain = nn.Buffer(gain * _LARGEST_INPUT / 2)
-        self.shift = nn.Buffer(_LARGEST_INPUT / 2 - centre * self.gain)
+        self.gain, self.shift = map(nn.Buffer, self._ranges(seen))
         weight, steps = integer_weights(layer.weight / self.gain, _LARGEST_WEIGHT)
         self.weight = nn.Buffer(weight.T.contiguous())
         self.steps = nn.Buffer(steps)
@@ -80,15 +80,65 @@ class FixedLinear(nn.Module):
         exact = layer.weight.detach().double() @ mean.double() + bias_of(layer)
         self.bias = nn.Buffer((exact - weight.double() @ (mean * self.gain + self.shift).double() * steps).float())
 
+    def _ranges(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        """The gain and the shift that bring the inputs into 0 to 255."""
+        centre, gain = seen.evened()
+        gain = gain * _LARGEST_INPUT / 2
+        return gain, _LARGEST_INPUT / 2 - centre * gain
+
+    def _integers(self, values: Tensor) -> Tensor:
+        return quantise(values * self.gain + self.shift, self.one)
+
     def forward(self, values: Tensor) -> Tensor:
-        integers = quantise(values * self.gain + self.shift, self.one)
-        operands = integers, self.weight, self.one, self.steps, None, None, self.bias
-        shape = (*values.shape[:-1], len(self.bias))
-        return symbolic("com.microsoft::MatMulIntegerToFloat", operands, dtype=values.dtype, shape=shape, version=1)
+        return _product(self._integers(values), self.weight, self.one, self.steps, self.bias)
 
     def simulate(self, values: Tensor) -> Tensor:
         integers = (values * self.gain + self.shift).round().clamp(0, _LARGEST_INPUT)
         return integers @ self.weight.float() * self.steps + self.bias
+
+
+class OneZeroLinear(FixedLinear):
+    """The channels share a zero point, which spares a pass over the inputs. It suits those from an activation."""
+
+    def _ranges(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        _, gain = seen.evened()
+        step, zero = _unsigned((seen.lowest * gain).min(), (seen.highest * gain).max())
+        return gain / step, zero
+
+    def _integers(self, values: Tensor) -> Tensor:
+        return quantise(values * self.gain, self.one, self.shift)
+
+
+class OneRangeLinear(FixedLinear):
+    """The channels share their whole range, which spares both passes."""
+
+    def _ranges(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        step, zero = _unsigned(seen.lowest.min(), seen.highest.max())
+        self._step = step
+        return 1 / step, zero
+
+    def _integers(self, values: Tensor) -> Tensor:
+        return quantise(values, self._step, self.shift)
+
+
+class PixelLinear(nn.Module):
+    """For inputs that are 8-bit pixels already. A second product adds what rounding took from the weights."""
+
+    def __init__(self, layer: nn.Linear | nn.Conv2d) -> None:
+        super().__init__()
+        coarse, coarse_steps = integer_weights(layer.weight, _LARGEST_WEIGHT)
+        fine, fine_steps = integer_weights(layer.weight - coarse * coarse_steps[:, None], _LARGEST_WEIGHT)
+        self._parts = [(coarse.T.contiguous(), coarse_steps), (fine.T.contiguous(), fine_steps)]
+        self.one = nn.Buffer(torch.ones(()))
+        self.bias = nn.Buffer(bias_of(layer))
+
+    def forward(self, values: Tensor) -> Tensor:
+        integers, ((coarse, coarse_steps), (fine, fine_steps)) = quantise(values, self.one), self._parts
+        rough = _product(integers, coarse, self.one, coarse_steps, self.bias)
+        return rough + _product(integers, fine, self.one, fine_steps, None)
+
+    def simulate(self, values: Tensor) -> Tensor:
+        return sum((values.round() @ weight.float() * steps for weight, steps in self._parts), self.bias)
 
 
 class QuantisedConvolution(nn.Module):
@@ -112,6 +162,11 @@ class QuantisedConvolution(nn.Module):
         weight, steps, _ = self._weight
         operands = _rounded(values, *self._input), weight * steps[:, None, None, None], bias_of(layer)
         return _rounded(nn.functional.conv2d(*operands, layer.stride, layer.padding, layer.dilation), *self._output)
+
+
+def _product(integers: Tensor, weight: Tensor, one: Tensor, steps: Tensor, bias: Tensor | None) -> Tensor:
+    operands, shape = (integers, weight, one, steps, None, None, bias), (*integers.shape[:-1], len(steps))
+    return symbolic("com.microsoft::MatMulIntegerToFloat", operands, dtype=steps.dtype, shape=shape, version=1)
 
 
 def _rounded(values: Tensor, step: Tensor, zero: Tensor) -> Tensor:

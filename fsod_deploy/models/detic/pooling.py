@@ -20,6 +20,8 @@ _NEARBY_SAMPLES = 5
 _CHUNK = 64
 # Boxes that share one size of window. More would leave the processor's cache, and fewer mean more operators.
 _WINDOW_CHUNK = 32
+# Among many boxes a few are far larger than the rest, so the first chunk is divided into this many.
+_FIRST_CHUNKS = 4
 # Up to this many cells a side, as in training on crops, the products' backward pass is faster than the kernel's.
 _SMALL_MAP = 32
 
@@ -89,10 +91,10 @@ def pool_by_windows(levels: Sequence[Tensor], boxes: Tensor) -> Tensor:
 
     order = spans.sum(2).topk(count, dim=1).indices
     fields = torch.cat([low, high, extent, first, spans, start], 2).gather(1, order[..., None].expand(-1, -1, 11))
-    pieces = [
-        as_subgraph(_pool_windows, (table, chunk), (*chunk.shape[:2], BINS, BINS, depth))
-        for chunk in fields.split(_WINDOW_CHUNK, 1)
-    ]
+    chunks = list(fields.split(_WINDOW_CHUNK, 1))
+    if len(chunks) > 2:
+        chunks[:1] = chunks[0].split(_WINDOW_CHUNK // _FIRST_CHUNKS, 1)
+    pieces = [as_subgraph(_pool_windows, (table, chunk), (*chunk.shape[:2], BINS, BINS, depth)) for chunk in chunks]
     back = order.topk(count, dim=1, largest=False).indices + torch.arange(batch, device=boxes.device)[:, None] * count
     pooled = nn.functional.embedding(back, torch.cat(pieces, 1).reshape(-1, BINS * BINS * depth))
     return pooled.reshape(-1, count, BINS, BINS, depth).permute(0, 1, 4, 2, 3)

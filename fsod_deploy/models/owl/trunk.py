@@ -31,6 +31,17 @@ class OwlTrunk(Trunk):
             tokens = torch.empty(1, self.length, vision.config.hidden_size)
             positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
         self.positions = nn.Buffer(positions.detach(), persistent=False)
+        self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
+
+    @torch.no_grad()
+    def take_raw_pixels(self) -> Iterable[nn.Linear]:
+        embeddings = self.vision.embeddings
+        weight = embeddings.patch_embedding.weight * self.gain
+        self.on_pixels = nn.Linear(weight[0].numel(), len(weight), device="meta")
+        self.on_pixels.weight = nn.Parameter(weight.permute(0, 2, 3, 1).flatten(1), requires_grad=False)
+        self.on_pixels.bias = nn.Parameter(-(weight * self.mean).sum(dim=(1, 2, 3)), requires_grad=False)
+        embeddings.patch_embedding = None
+        return [self.on_pixels]
 
     def half_output_layers(self) -> Iterable[nn.Module]:
         for layer in self.vision.encoder.layers:
@@ -48,16 +59,26 @@ class OwlTrunk(Trunk):
 
     def embed(self, pixels: Tensor) -> Tensor:
         """The tokens of all views as rows, so that each linear layer is one matrix product with its bias."""
-        images = (pixels.float().permute(0, 3, 1, 2) - self.mean) * self.gain
-        height, width = self.grid.window
-        views = [images[..., top : top + height, left : left + width] for top, left in self.grid.tile_corners]
-        if views:
-            whole = nn.functional.interpolate(images, (height, width), mode="bilinear")
-            images = torch.stack([whole, *views], dim=1).reshape(-1, 3, height, width)
         vision, depth = self.vision, self.vision.config.hidden_size
-        patches = vision.embeddings.patch_embedding(images).reshape(-1, depth, self.length - 1).transpose(1, 2)
+        if self.on_pixels:
+            side, columns, images = self.grid.patch, self.grid.cells.width, pixels.float()
+            if self.grid.tile_corners:
+                images = self._views(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+            rows = images.reshape(-1, side, columns, 3 * side).transpose(1, 2).reshape(-1, 3 * side * side)
+            patches = self.on_pixels(rows).reshape(-1, self.length - 1, depth)
+        else:
+            images = self._views((pixels.float().permute(0, 3, 1, 2) - self.mean) * self.gain)
+            patches = vision.embeddings.patch_embedding(images).reshape(-1, depth, self.length - 1).transpose(1, 2)
         summary = vision.embeddings.class_embedding.expand(patches.shape[0], 1, depth)
         return vision.pre_layernorm(torch.cat([summary, patches], dim=1) + self.positions).reshape(-1, depth)
+
+    def _views(self, images: Tensor) -> Tensor:
+        height, width = self.grid.window
+        views = [images[..., top : top + height, left : left + width] for top, left in self.grid.tile_corners]
+        if not views:
+            return images
+        whole = nn.functional.interpolate(images, (height, width), mode="bilinear")
+        return torch.stack([whole, *views], dim=1).reshape(-1, 3, height, width)
 
     def merge(self, tokens: Tensor) -> Features:
         depth, views = self.vision.config.hidden_size, 1 + len(self.grid.tile_corners)

@@ -1,0 +1,103 @@
+"""Rewrite rules that spare an INT8 linear layer the passes that scale and arrange its input."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript.rewriter import pattern
+
+
+def _product(op: Any, integers: Any, weight: Any, one: Any, steps: Any, bias: Any) -> Any:
+    return op.MatMulIntegerToFloat(integers, weight, one, steps, None, None, bias, _domain="com.microsoft")
+
+
+# An INT8 layer scales and shifts its input, which a norm before it can do in the same pass.
+_SCALED_NORM = pattern.RewriteRule(
+    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.Add(
+        op.Mul(op.LayerNormalization(x, weight, bias, axis=axis, epsilon=epsilon), gain), shift
+    ),
+    lambda op, x, weight, bias, gain, shift, axis, epsilon: op.LayerNormalization(
+        x, op.Mul(weight, gain), op.Add(op.Mul(bias, gain), shift), axis=axis, epsilon=epsilon
+    ),
+    lambda context, weight, gain, shift, **_: all(
+        each.const_value is not None and each.shape == weight.shape for each in (gain, shift)
+    ),
+    remove_nodes=False,  # several layers may read one norm
+)
+
+
+def _with_scaled_values(op: Any, gain: ir.Value, shift: ir.Value, steps: ir.Value, bias: ir.Value, **rest: Any) -> Any:
+    scaled = op.Mul(steps, gain), op.Add(op.Mul(bias, gain), shift)
+    return _attended(op, *scaled, **rest)
+
+
+def _attended(
+    op: Any, steps: Any, bias: Any, x: Any, weight: Any, one: Any, q: Any, k: Any, rows: Any, flat: Any, heads: Any
+) -> Any:
+    values = op.Reshape(_product(op, x, weight, one, steps, bias), rows)
+    return op.Reshape(op.MultiHeadAttention(q, k, values, num_heads=heads, _domain="com.microsoft"), flat)
+
+
+# Attention takes means of its values, so the layer that makes those can do the next one's scaling.
+_SCALED_VALUES = pattern.RewriteRule(
+    lambda op, gain, shift, steps, bias, x, weight, one, q, k, rows, flat, heads: op.Add(
+        op.Mul(_attended(op, steps, bias, x, weight, one, q, k, rows, flat, heads), gain), shift
+    ),
+    _with_scaled_values,
+    lambda context, gain, shift, steps, **_: all(
+        each.const_value is not None and each.shape == steps.shape for each in (gain, shift)
+    ),
+)
+
+
+def _with_moved_weights(op: Any, x: ir.Value, perm: ir.Attr, flat: ir.Value, weight: ir.Value, **rest: Any) -> Any:
+    order = _order_of(x, perm, weight)
+
+    def moved(each: ir.Value) -> Any:
+        return op.initializer(ir.tensor(np.asarray(each.const_value)[order]), f"{each.name}.moved")
+
+    rest |= {name: moved(rest[name]) for name in ("gain", "shift") if name in rest}
+    layer: Any = _fixed_linear if "gain" in rest else _one_range_linear
+    return layer(op, op.Reshape(x, flat), weight=moved(weight), **rest)
+
+
+def _order_of(x: ir.Value, perm: ir.Attr, weight: Any) -> Any:
+    """Where `perm` puts each element of a row of `x`. None if it mixes rows, or they are not the layer's."""
+    axes = np.array(perm.as_ints())
+    first = int(np.argmax(axes != np.arange(len(axes))))
+    sides: Any = x.shape and x.shape[first:]
+    if not sides or not all(isinstance(side, int) for side in sides) or weight.shape[0] != math.prod(sides):
+        return None
+    return np.arange(math.prod(sides)).reshape(sides).transpose(axes[first:] - first).ravel().argsort()
+
+
+def _fixed_linear(op: Any, rows: Any, gain: Any, shift: Any, weight: Any, one: Any, steps: Any, bias: Any) -> Any:
+    return _product(op, op.QuantizeLinear(op.Add(op.Mul(rows, gain), shift), one), weight, one, steps, bias)
+
+
+def _one_range_linear(op: Any, rows: Any, step: Any, zero: Any, weight: Any, one: Any, steps: Any, bias: Any) -> Any:
+    return _product(op, op.QuantizeLinear(rows, step, zero), weight, one, steps, bias)
+
+
+# An INT8 layer can take a transposed input as it lies, with its weights in that order.
+_UNMOVED_INPUTS = pattern.RewriteRuleSet(
+    [
+        pattern.RewriteRule(
+            layer, _with_moved_weights, lambda context, x, perm, weight, **_: _order_of(x, perm, weight) is not None
+        )
+        for layer in (
+            lambda op, x, perm, flat, gain, shift, weight, one, steps, bias: _fixed_linear(
+                op, op.Reshape(op.Transpose(x, perm=perm), flat), gain, shift, weight, one, steps, bias
+            ),
+            lambda op, x, perm, flat, step, zero, weight, one, steps, bias: _one_range_linear(
+                op, op.Reshape(op.Transpose(x, perm=perm), flat), step, zero, weight, one, steps, bias
+            ),
+        )
+    ]
+)
+
+
+def spare_scaling(model: ir.Model) -> int:
+    """How many changes it made."""
+    return sum(rules.apply_to_model(model) for rules in (_SCALED_NORM, _SCALED_VALUES, _UNMOVED_INPUTS))
