@@ -26,6 +26,7 @@ from .interface import PIXELS as PIXELS
 from .interface import Cut as Cut
 from .interface import Exportable as Exportable
 from .interface import Features as Features
+from .interface import Form as Form
 from .interface import Head as Head
 from .interface import Loss as Loss
 from .interface import Network as Network

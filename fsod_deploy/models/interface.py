@@ -83,8 +83,11 @@ class Exportable(nn.Module, ABC):
         """The convolutions and linear layers that stay in FP32 in an FP16 or INT8 export."""
         return ()
 
-    def take_raw_pixels(self) -> Iterable[nn.Linear]:
-        """Fold the images' normalisation into the first layers, if it can, and return them. Only a copy is asked."""
+    def rearrange(self, form: Form) -> None:
+        """Change its layers to suit an exported form, with the same results. Only a copy is asked."""
+
+    def pixel_layers(self) -> Iterable[nn.Module]:
+        """The linear layers whose inputs are the pixels' own values, from 0 to 255."""
         return ()
 
     def half_output_layers(self) -> Iterable[nn.Module]:

@@ -28,6 +28,7 @@ from fsod_deploy.export.precision.qdq import PairedConvolution, PairedLinear
 from fsod_deploy.export.precision.sensitivity import Harm, float_sets, harms
 from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.detic import swin
 from fsod_deploy.models.interface import Exportable, Predictions
 from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.runs.feature_cache import trunk_inputs
@@ -328,3 +329,17 @@ def test_owl_takes_the_pixels_as_they_come_and_scales_nothing_behind_its_attenti
     rounded = [kinds[node.input[0]] for node in nodes if node.op_type == "QuantizeLinear"]
     assert "MultiHeadAttention" in rounded
     assert ("Cast" in kinds.values()) == (tiles > 1)
+
+
+@pytest.mark.parametrize("sides", [(64, 96), (224, 224)])  # the second needs no padding
+@torch.no_grad()
+def test_swins_windows_by_lookups_give_the_same_maps(sides, monkeypatch):
+    monkeypatch.setattr(swin, "_DEPTHS", (2, 2, 2, 2))
+    torch.manual_seed(0)
+    backbone, images = swin.Swin(), torch.randn(2, 3, *sides)
+    for name, parameter in backbone.named_parameters():
+        if name.endswith(("qkv.bias", "bias_table")):
+            parameter.normal_()
+    expected = backbone(images)
+    backbone.rearrange("onnx_cpu")
+    assert all(error(found.numpy(), exact) < 1e-5 for found, exact in zip(backbone(images), expected, strict=True))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 from torchvision.ops import FrozenBatchNorm2d
 
-from ...models import Exportable
+from ...models import Exportable, Form
 from .calibration import Seen, observe
 from .half import Halved
 from .int8 import FixedLinear, OneRangeLinear, OneZeroLinear, PixelLinear, QuantisedConvolution, RowWiseLinear
@@ -29,10 +29,11 @@ class Conversion:
 
     def __init__(self, module: Exportable, precision: str, format: str, show: Callable[[nn.Module], object]) -> None:
         self._precision, self._format = precision, format
+        self._form: Form = "onnx_cpu" if (precision, format) == ("int8", "onnx") else "onnx"
         self.exact = twin = _copy(module).eval()
         """What it computes in FP32, with the layers that the conversion replaces."""
-        floats = set(twin.float_layers())
-        on_pixels = set(twin.take_raw_pixels()) if (precision, format) == ("int8", "onnx") else set()
+        twin.rearrange(self._form)
+        floats, on_pixels = set(twin.float_layers()), set(twin.pixel_layers())
         _fold_norms(twin)
         for name, layer in _layers(twin).items():
             if isinstance(layer, nn.Conv2d) and layer not in floats and _is_patch_embedding(layer):
@@ -57,7 +58,7 @@ class Conversion:
                 twin.set_submodule(name, self.integers[name][1])
             elif self._precision == "fp16" or (self._precision == "int8" and self._format != "onnx"):
                 twin.set_submodule(name, Halved(layer, half_output=self._precision == "fp16" and layer in halves))
-        return twin.in_form("onnx_cpu" if (self._precision, self._format) == ("int8", "onnx") else "onnx")
+        return twin.in_form(self._form)
 
 
 def _copy(module: Exportable) -> Exportable:

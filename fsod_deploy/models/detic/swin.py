@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..interface import Form
 from .graph import constant
 
 _WINDOW = 7
@@ -19,11 +20,14 @@ _TOKENS = _WINDOW**2
 _HEAD_WIDTH = 32
 _WIDTHS = (128, 256, 512, 1024)
 _DEPTHS = (2, 2, 18, 2)
+# Swin's own leaves attention weights under 1e-38, which a CPU multiplies several times more slowly.
+_PENALTY, _EXPORTED_PENALTY = -100.0, -60.0
 
 
 class _Windows(NamedTuple):
     """Where a map's tokens go. A slot is one of the 49 places of one window."""
 
+    places: NDArray[np.int64]  # [windows, 49]: each slot's token, or -1 for padding
     token_of_slot: Tensor  # [slots]
     filled: Tensor  # [slots, 1]: 0 for padding
     slot_of_token: Tensor  # [tokens]
@@ -36,7 +40,7 @@ def _cut(grid: NDArray[np.int64]) -> NDArray[np.int64]:
     return grid.reshape(-1, _WINDOW, grid.shape[1] // _WINDOW, _WINDOW).swapaxes(1, 2).reshape(-1, _TOKENS)
 
 
-def _windows(rows: int, columns: int, beside: Tensor, *, shifted: bool) -> _Windows:
+def _windows(rows: int, columns: int, beside: Tensor, strength: float, *, shifted: bool) -> _Windows:
     grid = np.arange(rows * columns, dtype=np.int64).reshape(rows, columns)
     grid = np.pad(grid, ((0, -rows % _WINDOW), (0, -columns % _WINDOW)), constant_values=-1)
     penalty = None
@@ -44,14 +48,14 @@ def _windows(rows: int, columns: int, beside: Tensor, *, shifted: bool) -> _Wind
         grid = np.roll(grid, (-_SHIFT, -_SHIFT), (0, 1))
         down, across = (np.digitize(np.arange(side), (side - _WINDOW, side - _SHIFT)) for side in grid.shape)
         region = constant(_cut(3 * down[:, None] + across).astype(np.float32), beside)
-        penalty = torch.where(region[:, None, :, None] == region[:, None, None, :], 0.0, -100.0)
+        penalty = torch.where(region[:, None, :, None] == region[:, None, None, :], 0.0, strength)
     tokens = _cut(grid).ravel()
     slots = np.argsort(tokens)[-rows * columns :].astype(np.int64)
     y, x = np.divmod(np.arange(_TOKENS, dtype=np.int64), _WINDOW)
     dy, dx = (np.subtract.outer(axis, axis) + _WINDOW - 1 for axis in (y, x))
     tables = tokens.clip(min=0), (tokens >= 0).astype(np.float32)[:, None], slots, (dy * (2 * _WINDOW - 1) + dx).ravel()
     token_of_slot, filled, slot_of_token, bias_rows = (constant(table, beside) for table in tables)
-    return _Windows(token_of_slot, filled, slot_of_token, bias_rows, penalty)
+    return _Windows(_cut(grid), token_of_slot, filled, slot_of_token, bias_rows, penalty)
 
 
 class _Attention(nn.Module):
@@ -62,22 +66,46 @@ class _Attention(nn.Module):
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
         self.relative_position_bias_table = nn.Parameter(self.qkv.weight.new_zeros((2 * _WINDOW - 1) ** 2, self.heads))
+        self.of_padding: Tensor | None = None  # what `qkv` makes of a zero, in a graph for a CPU
 
     def forward(self, tokens: Tensor, windows: _Windows) -> Tensor:
+        if self.of_padding is not None:
+            return self._by_lookups(tokens, windows, self.of_padding)
         slots = len(windows.token_of_slot)
         cut = tokens.index_select(1, windows.token_of_slot)
         if slots > len(windows.slot_of_token):
             cut = cut * windows.filled
         qkv = self.qkv(cut).reshape(-1, _TOKENS, 3 * self.heads, _HEAD_WIDTH).transpose(1, 2)
-        query, key, value = qkv.split([self.heads] * 3, dim=1)  # each [B * windows, heads, 49, 32]
+        mixed = self._mixed(*qkv.split([self.heads] * 3, dim=1), windows).transpose(1, 2).reshape(-1, slots, self.width)
+        return self.proj(mixed.index_select(1, windows.slot_of_token))
 
+    def _by_lookups(self, tokens: Tensor, windows: _Windows, of_padding: Tensor) -> Tensor:
+        """The same, where one lookup both cuts the windows and parts the heads. A CPU then moves each value once."""
+        count, heads = len(windows.slot_of_token), np.arange(self.heads)
+        qkv = self.qkv(tokens)
+        if windows.places.size > count:
+            qkv = torch.cat([qkv, of_padding.expand(qkv.shape[0], 1, -1)], dim=1)
+        rows = qkv.reshape(qkv.shape[0], -1, _HEAD_WIDTH)
+        firsts = (3 * self.heads * (windows.places % (count + 1))[:, None] + heads[:, None]).ravel()
+        query, key, value = (
+            rows.index_select(1, constant((firsts + part * self.heads).astype(np.int32), rows)).reshape(
+                -1, self.heads, _TOKENS, _HEAD_WIDTH
+            )
+            for part in range(3)
+        )
+        mixed = self._mixed(query, key, value, windows).reshape(-1, len(firsts), _HEAD_WIDTH)
+        window, place = np.divmod(np.argsort(windows.places.ravel())[-count:, None], _TOKENS)
+        back = ((window * self.heads + heads) * _TOKENS + place).ravel().astype(np.int32)
+        return self.proj(mixed.index_select(1, constant(back, mixed)).reshape(-1, count, self.width))
+
+    def _mixed(self, query: Tensor, key: Tensor, value: Tensor, windows: _Windows) -> Tensor:
+        """All four are [B * windows, heads, 49, 32]."""
         bias = self.relative_position_bias_table.t().index_select(1, windows.bias_rows)
         logits = (query * _HEAD_WIDTH**-0.5) @ key.transpose(2, 3) + bias.reshape(self.heads, _TOKENS, _TOKENS)
         if windows.penalty is not None:
-            by_window = logits.reshape(-1, slots // _TOKENS, self.heads, _TOKENS, _TOKENS)
+            by_window = logits.reshape(-1, len(windows.places), self.heads, _TOKENS, _TOKENS)
             logits = (by_window + windows.penalty).reshape(-1, self.heads, _TOKENS, _TOKENS)
-        mixed = (logits.softmax(3) @ value).transpose(1, 2).reshape(-1, slots, self.width)
-        return self.proj(mixed.index_select(1, windows.slot_of_token))
+        return logits.softmax(3) @ value
 
 
 class _Block(nn.Module):
@@ -113,10 +141,11 @@ class _Stage(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(_Block(width) for _ in range(depth))
         self.downsample = _Merge(width) if width < _WIDTHS[-1] else None
+        self.penalty = _PENALTY
 
     def forward(self, tokens: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """This stage's output, and the next one's input."""
-        windows = [_windows(rows, columns, tokens, shifted=shifted) for shifted in (False, True)]
+        windows = [_windows(rows, columns, tokens, self.penalty, shifted=shifted) for shifted in (False, True)]
         for index, block in enumerate(self.blocks):
             tokens = block(tokens, windows[index % 2])
         return tokens, tokens if self.downsample is None else self.downsample(tokens, rows, columns)
@@ -130,6 +159,13 @@ class Swin(nn.Module):
         self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, _WIDTHS[0], 4, 4), "norm": nn.LayerNorm(_WIDTHS[0])})
         self.layers = nn.ModuleList(map(_Stage, _WIDTHS, _DEPTHS))
         self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for width in _WIDTHS[1:])
+
+    def rearrange(self, form: Form) -> None:
+        for module in self.modules():
+            if isinstance(module, _Stage):
+                module.penalty = _EXPORTED_PENALTY
+            elif isinstance(module, _Attention) and form == "onnx_cpu":
+                module.of_padding = module.qkv.bias.detach()
 
     def forward(self, images: Tensor) -> list[Tensor]:
         patches = self.patch_embed["proj"](images)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..interface import NMS_CONVERGED, Features, Loss, Trunk
+from ..interface import NMS_CONVERGED, Features, Form, Loss, Trunk
 from ..targets import Target
 from .backbones import BACKBONES
 from .centernet import Cells, CenterNet, cells_of
@@ -15,6 +15,7 @@ from .family import DeticSpec
 from .graph import constant
 from .proposals import Limits, propose
 from .pyramid import POOLED_LEVELS, STRIDES, Pyramid
+from .swin import Swin
 from .variants import VARIANTS
 
 _MEAN = np.array([123.675, 116.28, 103.53], np.float32)[:, None, None]
@@ -57,6 +58,10 @@ class DeticTrunk(Trunk):
 
     def float_layers(self) -> Iterable[nn.Module]:
         return self.centernet.agn_hm, self.centernet.bbox_pred
+
+    def rearrange(self, form: Form) -> None:
+        if isinstance(self.backbone, Swin):
+            self.backbone.rearrange(form)
 
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
         features, _, _ = self._run(pixels, size, detach=False)  # INT8 asks how the proposals depend on each layer

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from ..interface import Features, Trunk
+from ..interface import Features, Form, Trunk
 from .grid import Grid
 from .sublayers import sublayers_of
 
@@ -34,14 +34,18 @@ class OwlTrunk(Trunk):
         self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
 
     @torch.no_grad()
-    def take_raw_pixels(self) -> Iterable[nn.Linear]:
+    def rearrange(self, form: Form) -> None:
+        if form != "onnx_cpu":
+            return
         embeddings = self.vision.embeddings
         weight = embeddings.patch_embedding.weight * self.gain
         self.on_pixels = nn.Linear(weight[0].numel(), len(weight), device="meta")
         self.on_pixels.weight = nn.Parameter(weight.permute(0, 2, 3, 1).flatten(1), requires_grad=False)
         self.on_pixels.bias = nn.Parameter(-(weight * self.mean).sum(dim=(1, 2, 3)), requires_grad=False)
         embeddings.patch_embedding = None
-        return [self.on_pixels]
+
+    def pixel_layers(self) -> Iterable[nn.Module]:
+        return [self.on_pixels] if self.on_pixels else []
 
     def half_output_layers(self) -> Iterable[nn.Module]:
         for layer in self.vision.encoder.layers:
