@@ -98,11 +98,15 @@ def print_run(run: "Run", out: Path, as_json: bool, *, gains: bool) -> None:
 
 def _print_cuts(cuts: Sequence[Mapping[str, Any]], timed_on: str) -> None:
     click.echo()
-    rows = [(one["name"], one["ap"], one["milliseconds"], one["gigaflops"], "chosen" * one["chosen"]) for one in cuts]
-    print_table(("Candidate", "Held-out AP", "ms", "GFLOP", ""), rows)
+    rows = []
+    for one in cuts:
+        percent = one["agreement"] and 100 * one["agreement"]
+        rows.append((one["name"], one["ap"], percent, one["milliseconds"], one["gigaflops"], "chosen" * one["chosen"]))
+    print_table(("Candidate", "Held-out AP", "Agreement, %", "ms", "GFLOP", ""), rows)
     click.echo(
         f"\nTimes are from a file to its boxes, in {timed_on}, without a server. The APs are from before the last "
-        "training and rest on few boxes: they compare the candidates, and do not tell the AP on new images."
+        "training and rest on few boxes: they compare the candidates, and do not tell the AP on new images. "
+        "Agreement is how closely a frozen trunk's cut repeats the detections of its uncut network."
     )
 
 

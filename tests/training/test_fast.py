@@ -1,5 +1,6 @@
 """What `fast` tries and chooses. Times are made up from the arithmetic; the manual's test takes real ones."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,8 +10,10 @@ from fsod_deploy.api import finetuning as api
 from fsod_deploy.export import timing
 from fsod_deploy.models.catalog import family_of
 from fsod_deploy.models.survey import Survey
+from fsod_deploy.runtime import Detections
 from fsod_deploy.training import search, self_training
 from fsod_deploy.training.fast import points, trials
+from fsod_deploy.training.fast.agreement import agreement
 from fsod_deploy.training.fast.points import Point, best_of, verdict
 from fsod_deploy.training.preparation import under
 from fsod_deploy.training.recipe import make_recipe
@@ -26,6 +29,38 @@ def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(l
     assert getattr(best_of(POINTS, limit), "name", None) == name
 
 
+@pytest.mark.parametrize(
+    ("ap", "agreeing", "uncut_ap", "taken"),
+    [(47, 0.8, 50, True), (55, 0.6, 50, False), (44, 0.8, 50, False), (50, 0.8, 47, False)],
+)
+def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, uncut_ap, taken):
+    assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing, uncut_ap)], None).name == "cut") == taken
+
+
+def found(*rows):
+    """Each is a class, a score and the right edge of a box that is 10 high."""
+    classes, scores, widths = np.array(rows, np.float32).reshape(-1, 3).T
+    return [Detections(np.outer(widths, [0, 0, 1, 0]) + [0, 0, 0, 10], scores, classes.astype(int), ("",) * len(rows))]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([(0, 0.8, 8), (1, 0.8, 8)], 1),
+        ([(0, 0.1, 8), (1, 0.1, 8)], 1),
+        ([(0, 0.8, 6), (1, 0.8, 6)], 0.5),
+        ([(0, 0.8, 8), (2, 0.8, 8)], 0.5),
+        ([(0, 0.8, 8)], (0.5 + 0.5**0.5) / 2),
+        ([(0, 0.8, 3), (1, 0.8, 3)], 0),
+        ([], 0),
+    ],
+)
+def test_agreement_falls_with_moved_renamed_lost_and_invented_boxes(rows, expected):
+    whole, cut = found((0, 0.8, 8), (1, 0.8, 8)), found(*rows)
+    assert agreement(whole, cut) == agreement(cut, whole) == pytest.approx(expected)
+    assert agreement(cut, cut) == pytest.approx(1)
+
+
 def test_if_every_cut_loses_ap_the_full_model_stays():
     losing = POINTS[::3]
     assert verdict(losing, best_of(losing, None), None).startswith("Kept the full model, because no cut")
@@ -35,7 +70,8 @@ def test_if_every_cut_loses_ap_the_full_model_stays():
     ("model", "aspect", "size", "aps", "share", "chosen"),
     [
         ("owlvit-b32", 1.5, 0.09, (10, 50), 1, [{"train": "adapters", "size": "320x448"}]),
-        ("owlvit-b32", 1.78, 0.03, (20, 23), 1, [{"size": "576x768"}]),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 1, []),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 0.99, [{"size": "576x768"}]),
         ("owlvit-b32", 1.78, 0.03, (20, 23), 0.25, [{"size": "288x512"}]),
         ("owlvit-b32", 1, 0.06, (30, 36), 1, []),
         ("owlvit-b32", 1, 0.3, (50, 60), 1, [{"size": "384x384"}]),
@@ -73,7 +109,8 @@ def counted(monkeypatch):
     monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
     monkeypatch.setattr(search, "_LOW_AP", 0)
     monkeypatch.setattr(self_training, "_SCOUT_STEPS", 0.01)
-    monkeypatch.setattr(points, "_TOLERANCE", 1)
+    for name, value in (("_TOLERANCE", 1), ("_GROSS_LOSS", 1), ("_LEAST_AGREEMENT", 0)):
+        monkeypatch.setattr(points, name, value)
 
 
 def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
@@ -82,6 +119,7 @@ def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
     run = type("Run", (), {"path": tmp_path / "run"})
     cuts = stored(run, "metrics")["cuts"]
     assert [cut["chosen"] for cut in cuts] == [False] * (len(cuts) - 1) + [True]
+    assert [0 < (cut["agreement"] or 0) < 1 for cut in cuts] == [False] + [True] * (len(cuts) - 1)
     assert cuts[-1]["gigaflops"] < cuts[0]["gigaflops"]
     assert all(text in result.stdout for text in (f"Chose {cuts[-1]['name']}: ", "on paper", "--precision int8"))
     assert (run.path / "report.html").read_text().count("<circle class=other") == len(cuts) - 1
@@ -115,6 +153,7 @@ def test_adapters_go_on_training_after_the_cut_and_no_scored_image_is_fitted_to(
     run = train(cut=True, train="adapters", adapter_rank=2, steps=4)
     assert fitted
     assert scored
+    assert {cut["agreement"] for cut in run.metrics["cuts"]} == {None}
     assert set(fitted).isdisjoint(scored)
     assert list(stored(run, "losses")["trainings"]) == ["Training, stage 1 of 2", "Training"]
     with fsod_deploy.load(run, device="cpu") as detector:
@@ -146,7 +185,7 @@ def test_settings_and_data_that_cannot_be_cut_are_refused(train, counted):
 
 def test_no_plan_crops_more_positions_than_the_model_has():
     owl, tiled = family_of("owlvit-b32"), Survey("owlvit-b32", 1.78, [0.03] * 9, (1344, 1344), 20, 23, own_side=768)
-    (plan,) = owl.fast_plans(tiled, 1)
+    (plan,) = owl.fast_plans(tiled, 0.99)
     assert plan.settings == {"size": "576x768", "positions": "cropped"}
     assert under(plan, {"size": "1024x1024"}) == {"size": "1024x1024"}
     wide = Survey("owlvit-b32", 1.78, [0.05] * 9, (576, 768), 5, 40, own_side=768)

@@ -63,7 +63,8 @@ class OwlHead(Head):
         return copy.deepcopy(self.classifier).forward
 
     def float_layers(self) -> Iterable[nn.Module]:
-        return self.modules()  # the head is a sixtieth of the work
+        wide = self.class_head.dense0, self.box_head.dense0, self.box_head.dense1
+        return set(self.modules()).difference(wide)
 
     def forward(self, features: Features) -> Predictions:
         patches = self._pretrained_heads(features["patches"])

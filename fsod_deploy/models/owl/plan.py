@@ -50,9 +50,10 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
         height, width = canvas(share * wanted)
         settings, reason = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
         return [Plan(settings | {"positions": "cropped"}, reason)]
-    # Small objects get all the patches that the longer side can have.
-    height, width = canvas(share * min(max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES), side**2))
-    if height * width > _WORTH_TRYING * (side * patch) ** 2:
+    # Small objects lose more AP to a smaller canvas than to a smaller encoder, so only a latency limit shrinks theirs.
+    wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
+    height, width = canvas(share * min(wanted, side**2))
+    if (share == 1 and wanted > side**2) or height * width > _WORTH_TRYING * (side * patch) ** 2:
         return []
     return [Plan({"size": f"{height}x{width}", "positions": "cropped"}, "that suits the images and their objects")]
 

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from ..adapters import keep_inputs, keep_outputs
 from ..interface import Form
 
+_FLOAT_COST = 4  # an INT8 export attends in float, where a product takes about this many times as long
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -28,8 +30,8 @@ class Attention:
         return self.block.self_attn.num_heads
 
     def work_per_unit(self, length: int) -> int:
-        """Products for one token."""
-        return self.block.self_attn.head_dim * (4 * self.output.out_features + 2 * length)
+        """For one token, in products of a linear layer."""
+        return self.block.self_attn.head_dim * (4 * self.output.out_features + 2 * length * _FLOAT_COST)
 
     def hidden(self, tokens: Tensor, length: int, form: Form = "eager") -> Tensor:
         """The input of `output`."""

@@ -15,6 +15,7 @@ from ..preparation import as_set, completed_labels, on_labels_of, scouted, under
 from ..recipe import make_recipe
 from ..search import fallback_plan, survey_of
 from ..self_training import unseen_folds
+from .agreement import agreement
 from .points import Point, Timer, best_of, too_slow, verdict
 from .trials import HeldOut, Trial, trial_of
 
@@ -38,19 +39,26 @@ class _Contest:
         return best_of(self.points, self.context.job.recipe.max_latency)
 
     def enter(self, name: str, trial: Trial, *, cuts: bool = True) -> None:
-        self._measure(name, trial)
+        found = trial.detections()
+        ap = score(trial.held_out.labels, found).ap
+        self._time(trial, name, ap)
+        # Fully labelled images need no help, and a cut whose trunk is trained again need not repeat anything yet.
+        by_agreement = not (trial.staged or trial.held_out.validation)
         for left, cut in trial.cuts(self.context.job.unlabelled) if cuts else ():
-            self._measure(f"{name.removeprefix('the full model, ')}, {left}", cut)
+            own, title = cut.detections(), f"{name.removeprefix('the full model, ')}, {left}"
+            against = (agreement(found, own), ap) if by_agreement else ()
+            self._time(cut, title, score(trial.held_out.labels, own).ap, *against)
 
-    def _measure(self, name: str, trial: Trial) -> None:
+    def _time(self, trial: Trial, name: str, ap: float, *against: float) -> None:
         trainer = trial.trainer
         images = [sample.path for sample in trainer.shots.samples[:_TIMED_IMAGES]]
-        ap = score(trial.held_out.labels, trial.detections()).ap
         milliseconds, self.timed_on = trainer.comm.on_main(
             lambda: self.timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
         )
-        self.points.append(Point(name, ap, milliseconds, gigaflops(trainer.network, trainer.shots.samples[0])))
-        log.info("%s: %.0f ms, and a held-out AP of %.1f.", name[0].upper() + name[1:], milliseconds, ap)
+        cost = gigaflops(trainer.network, trainer.shots.samples[0])
+        self.points.append(Point(name, ap, milliseconds, cost, *against))
+        agreeing = f" Agreement {against[0]:.0%}." if against else ""
+        log.info("%s: %.0f ms, and a held-out AP of %.1f.%s", name[0].upper() + name[1:], milliseconds, ap, agreeing)
         if self.chosen is self.points[-1]:
             self.best = trial
 

@@ -8,6 +8,9 @@ from ...runtime import Decoding
 
 # A cut is scored before it is trained again, so it may lie this share under the full model's AP.
 _TOLERANCE = 0.03
+# A few dozen boxes cannot show a loss of a tenth, so a frozen trunk's cut is judged by its agreement, and its AP only
+# has to stay within the second share.
+_LEAST_AGREEMENT, _GROSS_LOSS = 0.72, 0.1
 
 # Of a network, its decoding and candidates, on some images: the milliseconds as it would be served, and on what.
 Timer = Callable[[Any, Decoding, int, Sequence[Any]], tuple[float, str]]
@@ -19,12 +22,21 @@ class Point(NamedTuple):
     ap: float
     milliseconds: float
     gigaflops: float
+    # For a cut of a frozen trunk: how closely it repeats the network that it was cut from, and that one's AP.
+    agreement: float | None = None
+    uncut_ap: float | None = None
+
+    def keeps(self, full_ap: float) -> bool:
+        if self.agreement is None or self.uncut_ap is None:
+            return self.ap >= (1 - _TOLERANCE) * full_ap
+        close = self.agreement >= _LEAST_AGREEMENT and self.ap >= (1 - _GROSS_LOSS) * full_ap
+        return close and self.uncut_ap >= (1 - _TOLERANCE) * full_ap
 
 
 def best_of(points: Sequence[Point], max_latency: float | None) -> Point | None:
     """The fastest that keeps the AP of the first, which is the full model. With a limit, the best that meets it."""
     if max_latency is None:
-        keeping = (point for point in points if point.ap >= (1 - _TOLERANCE) * points[0].ap)
+        keeping = (point for point in points if point.keeps(points[0].ap))
         return min(keeping, key=lambda point: point.milliseconds)
     fitting = (point for point in points if point.milliseconds <= max_latency)
     return max(fitting, key=lambda point: (point.ap, -point.milliseconds), default=None)
@@ -44,7 +56,8 @@ def verdict(points: Sequence[Point], chosen: Point, max_latency: float | None) -
     if chosen is full:
         reason = "it meets the limit, and no cut is better" if max_latency else "no cut is faster without losing AP"
         return f"Kept the full model, because {reason}."
+    agreeing = "" if chosen.agreement is None else f", and {chosen.agreement:.0%} in agreement with its uncut network"
     return (
         f"Chose {chosen.name}: {full.milliseconds / chosen.milliseconds:.1f} times as fast as {full.name}, "
-        f"at a held-out AP of {chosen.ap:.1f} against {full.ap:.1f}."
+        f"at a held-out AP of {chosen.ap:.1f} against {full.ap:.1f}{agreeing}."
     )
