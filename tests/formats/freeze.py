@@ -2,7 +2,7 @@
 
 Run it once for each new format version, and never replace an archive. Weights are left out: `thaw` computes them
 from their names and shapes. An archive whose name ends in `-grown` has a run that slices and has gained a class, and a
-standalone file.
+standalone file. One that ends in `-cut` has a run whose encoder is pruned and merges its background.
 """
 
 import json
@@ -31,8 +31,8 @@ from tests.support import run_cli
 
 def thaw(folder):
     """Give an unpacked archive its weights."""
-    base = Path(save_owl(folder / "base", size=64, patch=32, layers=1))
     shapes = json.loads((folder / "shapes.json").read_text())
+    base = Path(_save_base(folder, cut="trunk.merger.probe" in shapes["run/weights.safetensors"]))
     if "dino/model.safetensors" in shapes:
         save_dino(folder / "dino")
     for file, tensors in shapes.items():
@@ -45,6 +45,10 @@ def thaw(folder):
     (folder / "run/run.json").write_text(json.dumps(manifest))
 
 
+def _save_base(folder, cut):
+    return save_owl(folder / "base", size=192 if cut else 64, patch=32, layers=3 if cut else 1)
+
+
 def _tensor(name, dtype, shape):
     noise = np.random.RandomState(zlib.crc32(name.encode())).normal(0, 0.1, shape)
     return np.asarray(noise + ("norm" in name and name.endswith("weight")), dtype)
@@ -55,7 +59,7 @@ def detections(target):
         return [[label, score, *box] for label, score, box in detector.predict(halves(), 0)]
 
 
-def freeze(folder, grown):
+def freeze(folder, grown, cut):
     for name in "ab":
         Image.fromarray(halves()).rotate(180 * (name == "b")).save(folder / f"{name}.png")
     boxes = [(1, 1, [0, 0, 48, 64]), (2, 5, [0, 0, 48, 64])]
@@ -68,7 +72,7 @@ def freeze(folder, grown):
     }
     (folder / "labels.json").write_text(json.dumps(labels))
     run_cli("split", folder / "labels.json", "--shots", 1, "--out", folder / "split.json")
-    base = save_owl(folder / "base", size=64, patch=32, layers=1)
+    base = _save_base(folder, cut)
     Image.fromarray(halves()[:, ::-1] // 2).save(folder / "c.png")
     held_out = fsod_deploy.Dataset.from_records(
         [{"image": folder / "c.png", "boxes": [[0, 0, 48, 64]], "labels": ["red"]}], ["red", "grün"]
@@ -78,6 +82,8 @@ def freeze(folder, grown):
     if grown:
         _grow(folder, base)
         write_standalone(folder / "toy.onnx")
+    elif cut:
+        _cut(folder, base, held_out)
     else:
         with patch.object(trial, "_LEAST_GAIN", -1e6):
             fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)
@@ -110,7 +116,26 @@ def _grow(folder, base):
     shutil.rmtree(first)
 
 
+def _cut(folder, base, held_out):
+    """Any cut will do, and each is timed as faster than the last."""
+    times = iter(range(99, 0, -1))
+    with (
+        patch("fsod_deploy.api.finetuning._new_timer", lambda: lambda *_: (next(times), "INT8 on paper")),
+        patch("fsod_deploy.models.owl.pruning._LEAST_TO_MERGE", 0),
+        patch("fsod_deploy.training.fast.points._TOLERANCE", 1),
+    ):
+        settings = {
+            "cut": True,
+            "fallback": None,
+            "negatives": "pseudo",
+            "steps": 2,
+            "size": "192x192",
+            "val": held_out,
+        }
+        fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)
+
+
 if __name__ == "__main__":
     with TemporaryDirectory() as temporary:
-        freeze(Path(temporary), sys.argv[1].endswith("-grown.zip"))
+        freeze(Path(temporary), sys.argv[1].endswith("-grown.zip"), sys.argv[1].endswith("-cut.zip"))
         shutil.make_archive(sys.argv[1].removesuffix(".zip"), "zip", temporary)

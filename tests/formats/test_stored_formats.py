@@ -65,6 +65,11 @@ def test_a_sliced_and_grown_run_and_a_standalone_file_open(stored, name):
     assert_answers(stored / name, stored, name)
 
 
+@pytest.mark.parametrize("stored", ["v2-cut.zip"], indirect=True)
+def test_a_pruned_run_that_merges_its_background_opens(stored):
+    assert_answers(stored / "run", stored, "run")
+
+
 def test_a_new_task_shares_the_trunk_pass_of_a_stored_one(stored):
     """The stored first step has other source files than today's."""
     (old,) = list_tasks(stored / "repo")

@@ -31,7 +31,7 @@ def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(l
 
 @pytest.mark.parametrize(
     ("ap", "agreeing", "uncut_ap", "taken"),
-    [(47, 0.8, 50, True), (55, 0.6, 50, False), (44, 0.8, 50, False), (50, 0.8, 47, False)],
+    [(47, 0.9, 50, True), (55, 0.7, 50, False), (44, 0.9, 50, False), (50, 0.9, 47, False)],
 )
 def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, uncut_ap, taken):
     assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing, uncut_ap)], None).name == "cut") == taken
@@ -40,7 +40,8 @@ def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_
 def found(*rows):
     """Each is a class, a score and the right edge of a box that is 10 high."""
     classes, scores, widths = np.array(rows, np.float32).reshape(-1, 3).T
-    return [Detections(np.outer(widths, [0, 0, 1, 0]) + [0, 0, 0, 10], scores, classes.astype(int), ("",) * len(rows))]
+    boxes = np.outer(widths, [0, 0, 1, 0]) + np.array([0, 0, 0, 10])
+    return [Detections(boxes, scores, classes.astype(int), ("",) * len(rows))]
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,10 @@ class NoTransfers(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.fixture(scope="module", params=["owl", "detic"])
+@pytest.fixture(scope="module", params=["owl", "grown", "detic"])
 def run(request, train, tmp_path_factory):
+    if request.param == "grown":
+        return train(weights=train(drop="washer"), keep_classes=True, drop=["bolt", "hex nut"])
     return train(**small_detic(tmp_path_factory.mktemp("replay")) if request.param == "detic" else {})
 
 
@@ -49,6 +51,16 @@ def test_it_gives_the_eager_answer_and_no_value_passes_through_the_host(run, wor
         shapes = {name: tensor.shape for name, tensor in blind.static_pass(*inputs).items()}
     assert shapes == {name: array.shape for name, array in arrays.items()}
     assert detector.network.trunk.form == detector.network.head.form == "eager"
+
+
+@torch.no_grad()
+def test_merging_tokens_needs_no_value_on_the_host(tiny_run, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    trunk = fsod_deploy.load(tiny_run, device="cpu").network.trunk
+    trunk.merge_background(0.5)
+    trunk, pixels = trunk.to("meta"), torch.zeros(2, 192, 192, 3, dtype=torch.uint8, device="meta")
+    with NoTransfers():
+        assert trunk(pixels, None)["patches"].shape == (2, 36, 16)
 
 
 def test_half_precision_is_refused_where_it_cannot_run(tiny_run, tmp_path):

@@ -32,6 +32,8 @@ class OwlSpec(NetworkSpec):
     positions: _Positions = "resampled"
     # Of a pruned encoder, per attention and MLP: a hexadecimal number with a bit for each head or neuron that stays.
     kept_units: tuple[Annotated[str, Predicate(_is_hexadecimal)], ...] = ()
+    # The share of the patches that go through the later blocks as they are. The rest are merged into a few.
+    unmerged_share: Annotated[float, Interval(gt=0, le=1)] = 1
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         rows, columns = settings.get("tiles", (self.tile_rows, self.tile_columns))
@@ -40,7 +42,8 @@ class OwlSpec(NetworkSpec):
     def trunk_settings(self, *, training: bool) -> dict[str, Any]:
         """Those at their defaults are left out where release 0.1's keys lack them."""
         cropped = {"positions": self.positions} if self.positions == "cropped" else {}
-        return {"tiles": (self.tile_rows, self.tile_columns), **cropped}
+        merged = {"unmerged_share": self.unmerged_share} if self.unmerged_share < 1 else {}
+        return {"tiles": (self.tile_rows, self.tile_columns), **cropped, **merged}
 
 
 def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:

@@ -73,6 +73,8 @@ class Owl(Network):
             raise FsodError("The run's kept_units do not fit its model. Restore its run.json, or fine-tune again.")
         for sublayer, units in zip(sublayers, kept, strict=False):
             sublayer.keep(units)
+        if self.spec.unmerged_share < 1:
+            self.trunk.merge_background(self.spec.unmerged_share)
 
     def cuts(self, images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
         return pruned(self, images, trained)
@@ -90,7 +92,7 @@ class Owl(Network):
         queries.copy_(nn.functional.normalize(torch.from_numpy(vectors), dim=1))
 
     def task_tensors(self) -> set[str]:
-        own = ("head.classifier.", "head.refiner.", "head.box_offset")
+        own = ("head.classifier.", "head.refiner.", "head.box_offset", "trunk.merger.")
         fitted = ("out_proj.weight", "out_proj.bias", "fc2.weight", "fc2.bias") if self.spec.kept_units else ()
         return {name for name in self.state_dict() if name.startswith(own) or name.endswith(fitted)}
 

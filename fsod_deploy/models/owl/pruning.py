@@ -2,6 +2,7 @@
 
 Units are ranked by their Fisher information for the task's detections, over their work. What is left of each sublayer
 then learns, by weighted least squares, to give the full encoder's tokens. That needs images, and no labels.
+On a large canvas the deeper cuts also merge the background's tokens.
 """
 
 import copy
@@ -15,12 +16,16 @@ from torch import Tensor, nn
 from ...progress import track
 from ..interface import Cut, Trained
 from ..sensitivity import random_projection
+from .merging import MOST_TOKENS, normalised
 from .sublayers import Sublayer, as_text, from_text, sublayers_of
 
 if TYPE_CHECKING:
     from .network import Owl
 
-_SHARES = (0.8, 0.65, 0.5)  # of the encoder's work
+# By the share of the encoder's work that stays: the shares of the patches that are not merged.
+_CUTS: dict[float, tuple[float, ...]] = {0.8: (1,), 0.65: (1,), 0.5: (1,)}
+_MERGING_CUTS: dict[float, tuple[float, ...]] = {0.85: (1, 0.58), 0.65: (0.4,)}
+_LEAST_TO_MERGE = 300  # tokens of a view
 _MOST_TOKENS = 20_000  # each takes 40 KB
 _RIDGE = 0.05
 _WIDTH_STEPS = 48  # an MLP keeps a multiple of this share of its neurons, which suits the kernels
@@ -36,29 +41,36 @@ class _Traced:
     outputs: list[list[Tensor]]  # in FP16
     weights: list[list[Tensor]]  # [tokens]: how much an error in those matters
     information: list[Tensor]  # [units]
+    scores: list[Tensor]  # per image alone: each patch's best
 
 
 def pruned(network: "Owl", images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
     views = len(network.head.frames) // network.head.cells
     with trained():
         traced = _trace(network, images[: max(_MOST_TOKENS // (views * network.trunk.length), 1)])
-    for share in _SHARES:
-        yield Cut(f"{share:.0%} of the encoder", _fitted(network, _choose(network, traced, share), traced))
+    # Where the trunk is trained again, the probe would fall behind it.
+    merging = _LEAST_TO_MERGE <= network.trunk.length <= MOST_TOKENS and not network.head.adapted
+    for share, unmerged_shares in (_MERGING_CUTS if merging else _CUTS).items():
+        fitted = _fitted(network, _choose(network, traced, share), traced)
+        for unmerged in dict.fromkeys(min(each, network.spec.unmerged_share) for each in unmerged_shares):
+            name = f"{share:.0%} of the encoder" + f", {1 - unmerged:.0%} merged" * (unmerged < 1)
+            yield Cut(name, _merging(fitted, unmerged, traced) if unmerged < 1 else fitted)
 
 
 def _trace(network: "Owl", images: Sequence[tuple[Tensor, Tensor]]) -> _Traced:
     trunk, generator = network.trunk, torch.Generator().manual_seed(0)
     sublayers = sublayers_of(trunk.vision)
     information = [torch.zeros(sublayer.units) for sublayer in sublayers]
-    traced = _Traced([], [[] for _ in sublayers], [[] for _ in sublayers], information)
+    traced = _Traced([], [[] for _ in sublayers], [[] for _ in sublayers], information, [])
     for pixels, _ in track(images, "Measuring what each head and neuron does"):
         with torch.enable_grad():
             tokens, hidden = [trunk.embed(pixels).detach().requires_grad_()], []
             for sublayer in sublayers:
                 hidden.append(sublayer.hidden(tokens[-1], trunk.length))
                 tokens.append(tokens[-1] + sublayer.output(hidden[-1]))
-            objective = random_projection(network.head(trunk.merge(tokens[-1])), generator)
-            gradients = torch.autograd.grad(objective, [*hidden, *tokens[1:]])
+            predictions = network.head(trunk.merge(tokens[-1]))
+            gradients = torch.autograd.grad(random_projection(predictions, generator), [*hidden, *tokens[1:]])
+        traced.scores.append(predictions.scores[0].detach().amax(dim=1))
         traced.first.append(tokens[0].detach())
         for index, sublayer in enumerate(sublayers):
             values = hidden[index].detach()
@@ -96,6 +108,19 @@ def _fitted(network: "Owl", kept: Sequence[Tensor], traced: _Traced) -> "Owl":
     if network.spec.kept_units:  # they are numbered as in the base weights
         kept = [from_text(text)[units] for text, units in zip(network.spec.kept_units, kept, strict=True)]
     twin.spec = replace(network.spec, kept_units=tuple(as_text(units.tolist()) for units in kept))
+    return twin
+
+
+@torch.no_grad()
+def _merging(network: "Owl", unmerged_share: float, traced: _Traced) -> "Owl":
+    """Its probe ranks a patch high if it will answer for an object, or if other patches' answers depend on it."""
+    twin, length, last = copy.deepcopy(network), network.trunk.length, network.trunk.before_merging - 1
+    patches = normalised(torch.cat(traced.outputs[last])).unflatten(0, (-1, length))[:, 1:].flatten(0, 1)
+    signs = torch.cat(traced.scores).reshape(-1, length - 1), torch.cat(traced.weights[last]).reshape(-1, length)[:, 1:]
+    wanted = torch.stack([(each.argsort().argsort() / length) ** 3 for each in signs]).mean(dim=0).reshape(-1, 1)
+    probe, _ = _ridge(patches, wanted, torch.full_like(wanted, 1 / len(wanted)))
+    twin.trunk.merge_background(unmerged_share).probe.copy_(probe[0])
+    twin.spec = replace(network.spec, unmerged_share=unmerged_share)
     return twin
 
 

@@ -1,6 +1,6 @@
 """OWL's image encoder. The layers are transformers' own; the pass through them is written for export."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..interface import Features, Form, Trunk
 from .grid import Grid
-from .sublayers import sublayers_of
+from .merging import Merger
+from .sublayers import Sublayer, sublayers_of
 
 
 class OwlTrunk(Trunk):
@@ -31,6 +32,8 @@ class OwlTrunk(Trunk):
             tokens = torch.empty(1, self.length, vision.config.hidden_size)
             positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
         self.positions = nn.Buffer(positions.detach(), persistent=False)
+        self.merger: Merger | None = None
+        self.before_merging = 2 * max(len(vision.encoder.layers) // 3, 1)  # sublayers
         self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
 
     @torch.no_grad()
@@ -56,10 +59,24 @@ class OwlTrunk(Trunk):
         return (1 + len(self.grid.tile_corners)) * heads * self.length**2
 
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
-        tokens = self.embed(pixels)
-        for sublayer in sublayers_of(self.vision):
-            tokens = tokens + sublayer.output(sublayer.hidden(tokens, self.length, self.form))
-        return self.merge(tokens)
+        sublayers, tokens = sublayers_of(self.vision), self.embed(pixels)
+        if not self.merger:
+            return self.merge(self._through(sublayers, tokens, self.length))
+        tokens = self._through(sublayers[: self.before_merging], tokens, self.length)
+        grouping = self.merger(tokens)
+        fewer = grouping.merged(tokens)
+        change = self._through(sublayers[self.before_merging :], fewer, self.merger.length) - fewer
+        return self.merge(grouping.unmerged(tokens, change))
+
+    def _through(self, sublayers: Sequence[Sublayer], tokens: Tensor, length: int) -> Tensor:
+        for sublayer in sublayers:
+            tokens = tokens + sublayer.output(sublayer.hidden(tokens, length, self.form))
+        return tokens
+
+    def merge_background(self, unmerged_share: float) -> Merger:
+        """The probe is zero, until it is fitted or loaded."""
+        self.merger = Merger(self.grid.cells, self.vision.config.hidden_size, unmerged_share, self.positions)
+        return self.merger
 
     def embed(self, pixels: Tensor) -> Tensor:
         """The tokens of all views as rows, so that each linear layer is one matrix product with its bias."""

@@ -10,7 +10,7 @@ from ...runtime import Decoding
 _TOLERANCE = 0.03
 # A few dozen boxes cannot show a loss of a tenth, so a frozen trunk's cut is judged by its agreement, and its AP only
 # has to stay within the second share.
-_LEAST_AGREEMENT, _GROSS_LOSS = 0.72, 0.1
+_LEAST_AGREEMENT, _GROSS_LOSS = 0.8, 0.1
 
 # Of a network, its decoding and candidates, on some images: the milliseconds as it would be served, and on what.
 Timer = Callable[[Any, Decoding, int, Sequence[Any]], tuple[float, str]]

@@ -1,0 +1,91 @@
+"""Background tokens, merged into a few for the later blocks (after Bolya et al., 2023).
+
+A linear probe ranks the tokens. The best go on as they are. The others are averaged with their like, and at the end
+each takes the change that its means have undergone. The weights are soft, and the means begin at fixed places, so that
+an export's rounding cannot regroup them.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...data import Size
+
+_CELL = Size(2, 3)  # patches that begin as one mean
+_SHARPNESS = 20.0  # per unit of cosine
+_TRACE = 1e-3  # the weight of a token that stays, so that no mean begins empty
+# One token in so many stays for its length alone. The encoder keeps what it knows of the whole image in those.
+_LONGEST = 24
+_AHEAD = 100.0  # of any probe's value
+MOST_TOKENS = 3840  # TensorRT's TopK stops there
+
+
+class Grouping(NamedTuple):
+    """For V views of L tokens, of which K stay, and M means."""
+
+    staying: Tensor  # [V, K]: rows among those of all views, with the class token first
+    ranks: Tensor  # [V, L]
+    shares: Tensor  # [V, L, M]: each token's add up to 1
+    weights: Tensor  # [V, M, L]: each mean's add up to 1
+
+    def merged(self, tokens: Tensor) -> Tensor:
+        """From rows [V * L, D] to rows [V * (K + M), D]."""
+        with torch.autocast(tokens.device.type, enabled=False):
+            tokens, depth = tokens.float(), tokens.shape[1]
+            means = self.weights @ tokens.reshape(-1, self.ranks.shape[1], depth)
+            return torch.cat([nn.functional.embedding(self.staying, tokens), means], dim=1).reshape(-1, depth)
+
+    def unmerged(self, tokens: Tensor, change: Tensor) -> Tensor:
+        """`tokens` as they were before merging, with the `change` that the merged ones have had since."""
+        with torch.autocast(tokens.device.type, enabled=False):
+            kept, depth, change = self.staying.shape[1], tokens.shape[1], change.float()
+            length = kept + self.shares.shape[2]
+            own = nn.functional.embedding(_among_all(self.ranks.clamp(max=kept - 1), length), change)
+            shared = self.shares @ change.reshape(-1, length, depth)[:, kept:]
+            return tokens + torch.where(self.ranks[..., None] < kept, own, shared).reshape(-1, depth)
+
+
+class Merger(nn.Module):
+    """`share` of the patches stay."""
+
+    def __init__(self, cells: Size, depth: int, share: float, beside: Tensor) -> None:
+        super().__init__()
+        rows, columns = (torch.arange(side) // step for side, step in zip(cells, _CELL, strict=True))
+        homes = nn.functional.one_hot((rows[:, None] * (columns[-1] + 1) + columns).flatten())
+        self.homes = nn.Buffer(nn.functional.pad(homes.T, (1, 0)).to(beside), persistent=False)  # [M, L]
+        self.first = nn.Buffer(3 * _AHEAD * torch.eye(1, 1 + len(homes)).to(beside), persistent=False)
+        self.probe = nn.Buffer(beside.new_zeros(depth))
+        self.kept = 1 + round(share * len(homes))
+        self.length = self.kept + len(self.homes)  # of one view's tokens, once merged
+
+    @torch.no_grad()
+    def forward(self, tokens: Tensor) -> Grouping:
+        with torch.autocast(tokens.device.type, enabled=False):
+            length = self.homes.shape[1]
+            views = normalised(tokens).reshape(-1, length, len(self.probe))
+            squares = tokens.float().square().sum(dim=1).reshape(-1, length)
+            long = squares >= squares.topk(max(length // _LONGEST, 1), dim=1).values[:, -1:]
+            worth = (views @ self.probe[:, None])[..., 0] + _AHEAD * long.float() + self.first
+            order = worth.topk(length, dim=1).indices
+            ranks = (-order.float()).topk(length, dim=1).indices
+            leaving = (ranks >= self.kept).float()[:, None]
+            views = _unit(views - views.mean(dim=1, keepdim=True))
+            seeds = _SHARPNESS * _unit((self.homes * (leaving + _TRACE)) @ views)
+            shares = (views @ seeds.transpose(1, 2)).softmax(dim=2)
+            weights = shares.transpose(1, 2) * leaving + 1e-20
+            weights = weights / weights.sum(dim=2, keepdim=True)
+            return Grouping(_among_all(order[:, : self.kept], length), ranks, shares, weights)
+
+
+def normalised(tokens: Tensor) -> Tensor:
+    """What the probe reads."""
+    return nn.functional.layer_norm(tokens.float(), tokens.shape[1:], tokens.new_ones(tokens.shape[1]).float())
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return vectors * (vectors.square().sum(dim=2, keepdim=True) + 1e-12).rsqrt()
+
+
+def _among_all(rows: Tensor, length: int) -> Tensor:
+    return rows + torch.arange(rows.shape[0], device=rows.device)[:, None] * length

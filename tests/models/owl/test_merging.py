@@ -1,0 +1,84 @@
+"""Merging the background's tokens."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fsod_deploy.data import Size
+from fsod_deploy.export.graphs import GraphWriter
+from fsod_deploy.models.catalog import build_network
+from fsod_deploy.models.identity import first_trunk_key, trunk_key
+from fsod_deploy.models.owl import pruning
+from fsod_deploy.models.owl.merging import Merger
+from fsod_deploy.runtime.onnx_session import OnnxSession
+from tests.models.owl.test_pruning import SPEC, distance, images, lively
+
+
+def merger_of(cells, share):
+    merger = Merger(cells, 8, share, torch.zeros(()))
+    merger.probe[0] = 1
+    return merger
+
+
+@given(st.integers(1, 7), st.integers(2, 7), st.floats(0.05, 0.7), st.integers(1, 3))
+def test_each_token_gets_its_own_change_or_a_mean_of_the_merged_ones(rows, columns, share, views):
+    merger, length = merger_of(Size(rows, columns), share), 1 + rows * columns
+    tokens = torch.randn(views * length, 8, generator=torch.Generator().manual_seed(0))
+    grouping = merger(tokens)
+    fewer = grouping.merged(tokens)
+    assert torch.equal(fewer[:: merger.length], tokens[::length])
+    staying = grouping.staying.flatten()
+    assert torch.equal(grouping.unmerged(tokens, fewer)[staying], 2 * tokens[staying])
+    by_view = torch.arange(views).float()[:, None].expand(-1, 8)
+    moved = grouping.unmerged(tokens, by_view.repeat_interleave(merger.length, 0)) - tokens
+    torch.testing.assert_close(moved, by_view.repeat_interleave(length, 0))
+
+
+def test_objects_and_long_tokens_stay_and_two_backgrounds_are_not_mixed():
+    kinds = torch.tensor([0] + [1] * 12 + [2] * 24)
+    kinds[[5, 30]] = 0
+    tokens = torch.eye(8)[kinds]
+    tokens[9] *= 50
+    merger = merger_of(Size(6, 6), 3 / 36)
+    grouping = merger(tokens)
+    assert sorted(grouping.staying[0].tolist()) == [0, 5, 9, 30]
+    means = grouping.merged(tokens)[merger.kept :]
+    torch.testing.assert_close(means, torch.eye(8)[[1, 1, 2, 2, 2, 2]])
+
+
+@pytest.fixture
+def cuts(tiny_owl, monkeypatch):
+    monkeypatch.setattr(pruning, "_LEAST_TO_MERGE", 30)
+    return lambda spec, shown: list(lively(spec, tiny_owl).cuts(shown, nullcontext))
+
+
+def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl):
+    (_, plain), (name, cut), _ = cuts(SPEC, images(4, 0))
+    assert name == "85% of the encoder, 42% merged"
+    again = build_network(cut.spec, tiny_owl)
+    again.load_state_dict({name: cut.state_dict()[name] for name in cut.task_tensors()}, strict=False)
+    (new,) = images(1, 1)
+    assert distance(cut, again, new) == 0 < distance(cut, plain, new)
+    deeper = build_network(replace(cut.spec, unmerged_share=0.3), tiny_owl)
+    deeper.load_state_dict(cut.state_dict())
+    assert all(key(deeper) != key(cut) for key in (trunk_key, first_trunk_key))
+    assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.58, 0.4]
+
+
+def test_adapters_are_not_merged(cuts):
+    assert {cut.network.spec.unmerged_share for cut in cuts(replace(SPEC, adapter_rank=2), images(2, 0))} == {1}
+
+
+def test_a_graph_merges_each_view_of_a_batch_as_pytorch_does_it_alone(cuts, tmp_path):
+    shown = [(torch.cat([pixels, pixels.flip(2)], dim=2)[:, :, :336], size) for pixels, size in images(3, 0)]
+    network = cuts(replace(SPEC, tile_columns=2), shown)[-1].network
+    GraphWriter(network, 16, "fp32").write_trunk(tmp_path / "trunk.onnx")
+    found = OnnxSession(tmp_path / "trunk.onnx", "cpu").run({"pixels": torch.cat([one for one, _ in shown]).numpy()})
+    np.testing.assert_allclose(
+        found["patches"], torch.cat([network.trunk(*one)["patches"] for one in shown]), atol=2e-3
+    )
