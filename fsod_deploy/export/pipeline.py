@@ -28,7 +28,7 @@ from .request import Request, max_batch_for
 from .tracing import OPSET
 
 # Raise this when the same trunk exports to another graph, so that repositories do not reuse the old one.
-_GRAPH_REVISIONS = {"fp32": 2, "fp16": 2, "int8": 3}
+_GRAPH_REVISION = 2
 _CALIBRATION_IMAGES, _INT8_IMAGES = 12, 12
 _FLOATS = " in float: "
 
@@ -95,7 +95,7 @@ def export_task(request: Request, backend: TritonBackend) -> Exported:
     job = Job(request, backend.name)
     kind = f"int8 {backend.name}" if request.precision == "int8" else request.precision  # their graphs differ
     key, former = (
-        f"{trunk_key(job.network, training=False)} {kind} {_GRAPH_REVISIONS[request.precision]}",
+        f"{trunk_key(job.network, training=False)} {kind} {_GRAPH_REVISION}",
         f"{first_trunk_key(job.network)} {kind} 2",
     )
     if request.precision != "int8":

@@ -19,6 +19,15 @@ class NetworkSpec:
     classifier: ClassifierKind = "text"
     adapter_rank: int = 0  # of the low-rank adapters, if there are any
 
+    def for_another_trunk(self) -> Self:
+        """Without what only holds for an earlier run's very trunk, on its canvas."""
+        return self
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the trunk was cut to what an earlier run's classes need."""
+        return False
+
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """This network under those of its family's recipe keys that were given."""
         return replace(self, **settings)

@@ -55,6 +55,8 @@ def starting_network(
     new = set(dataset.names) - set(learned)
     if lost := [name for name in learned if name not in dataset.names]:
         log.warning("The new run will not know %s from %s. --keep-classes keeps them.", listed(lost), path)
+    if new and earlier and earlier.network.is_cut:
+        log.warning("%s was cut to what its own classes need, so it may see less of %s.", path, listed(sorted(new)))
     has_text = spec.classifier == "text" and network.base.source != "imagenet"
     zero_shot = has_text or not new or bool(earlier and recipe.class_vectors)
     if recipe.steps and not zero_shot and {"auto", *recipe.family.classifier_parts}.isdisjoint(recipe.parts):
@@ -122,7 +124,16 @@ def _spec(recipe: Recipe, num_classes: int, earlier: Manifest | None) -> Network
     spec = replace(spec, num_classes=num_classes, classifier=recipe.classifier, height=height, width=width)
     if recipe.adapts and not spec.adapter_rank:  # an earlier run's go on at their own rank
         spec = replace(spec, adapter_rank=recipe.adapter_rank)
-    return spec.with_settings(recipe.family_settings)
+    spec = spec.with_settings(recipe.family_settings)
+    if earlier and (recipe.trains_trunk or _canvas_of(spec) != _canvas_of(earlier.network)):
+        if (other := spec.for_another_trunk()) != spec:
+            log.warning("The new run merges no patches, as %s did on its own trunk and canvas.", recipe.weights)
+        return other
+    return spec
+
+
+def _canvas_of(spec: NetworkSpec) -> tuple[object, ...]:
+    return spec.height, spec.width, spec.trunk_settings(training=False)
 
 
 def _inherit(

@@ -123,6 +123,7 @@ def _cut(folder, base, held_out):
         patch("fsod_deploy.api.finetuning._new_timer", lambda: lambda *_: (next(times), "INT8 on paper")),
         patch("fsod_deploy.models.owl.pruning._LEAST_TO_MERGE", 0),
         patch("fsod_deploy.training.fast.points._TOLERANCE", 1),
+        patch("fsod_deploy.training.preparation.blindness", lambda *_: None),
     ):
         settings = {
             "cut": True,

@@ -18,6 +18,7 @@ from fsod_deploy.training.fast.points import Point, best_of, verdict
 from fsod_deploy.training.preparation import under
 from fsod_deploy.training.recipe import make_recipe
 from fsod_deploy.training.trainer import Trainer
+from tests.data.support import logged
 from tests.support import run_cli
 from tests.training.support import small_detic, stored
 
@@ -119,12 +120,22 @@ def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
     result = run_cli("finetune", workbench, "--config", "fast", *flags)
     run = type("Run", (), {"path": tmp_path / "run"})
     cuts = stored(run, "metrics")["cuts"]
-    assert [cut["chosen"] for cut in cuts] == [False] * (len(cuts) - 1) + [True]
+    (chosen,) = (cut for cut in cuts if cut["chosen"])
+    assert chosen["milliseconds"] == min(cut["milliseconds"] for cut in cuts) < cuts[0]["milliseconds"]
     assert [0 < (cut["agreement"] or 0) < 1 for cut in cuts] == [False] + [True] * (len(cuts) - 1)
     assert cuts[-1]["gigaflops"] < cuts[0]["gigaflops"]
-    assert all(text in result.stdout for text in (f"Chose {cuts[-1]['name']}: ", "on paper", "--precision int8"))
+    assert all(text in result.stdout for text in (f"Chose {chosen['name']}: ", "on paper", "--precision int8"))
     assert (run.path / "report.html").read_text().count("<circle class=other") == len(cuts) - 1
     assert stored(run, "run")["network"]["kept_units"]
+
+
+def test_a_canvas_that_loses_ap_is_not_cut_further(train, counted, monkeypatch):
+    monkeypatch.setattr(Point, "keeps", lambda point, _: "192x192" in point.name)
+    monkeypatch.setattr("fsod_deploy.models.owl.plan._FEWEST_PATCHES", 9)
+    monkeypatch.setattr("fsod_deploy.models.owl.plan._LARGE", 0.1)
+    monkeypatch.setattr(Survey, "unfamiliar", False)
+    names = [cut["name"] for cut in train(cut=True, steps=2).metrics["cuts"]]
+    assert ["192x192" in name for name in names] == [True] * 4 + [False]
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(train, counted, tmp_path):
@@ -159,6 +170,16 @@ def test_adapters_go_on_training_after_the_cut_and_no_scored_image_is_fitted_to(
     assert list(stored(run, "losses")["trainings"]) == ["Training, stage 1 of 2", "Training"]
     with fsod_deploy.load(run, device="cpu") as detector:
         assert detector.network.spec.kept_units
+
+
+def test_a_run_that_goes_on_from_a_merging_one_merges_only_on_the_same_trunk(train, counted, monkeypatch):
+    monkeypatch.setattr("fsod_deploy.models.owl.pruning._LEAST_TO_MERGE", 0)
+    cut = train(cut=True, steps=2, size="192x192", drop="washer")
+    with logged() as messages:
+        runs = [train(weights=cut, steps=1, **more) for more in ({}, {"size": "128x160"}, {"train": "last-blocks"})]
+    assert [stored(run, "run")["network"]["unmerged_share"] for run in (cut, *runs)] == [0.4, 0.4, 1, 1]
+    assert sum("merges no patches" in message for message in messages) == 2
+    assert any("may see less of" in message and "washer" in message for message in messages)
 
 
 def test_detic_loses_proposals_and_stages_and_then_has_no_official_layout(train, counted, tmp_path, monkeypatch):

@@ -35,6 +35,13 @@ class OwlSpec(NetworkSpec):
     # The share of the patches that go through the later blocks as they are. The rest are merged into a few.
     unmerged_share: Annotated[float, Interval(gt=0, le=1)] = 1
 
+    def for_another_trunk(self) -> Self:
+        return replace(self, unmerged_share=1)
+
+    @property
+    def is_cut(self) -> bool:
+        return bool(self.kept_units)
+
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         rows, columns = settings.get("tiles", (self.tile_rows, self.tile_columns))
         return replace(self, tile_rows=rows, tile_columns=columns, positions=settings.get("positions", self.positions))

@@ -49,7 +49,8 @@ def pruned(network: "Owl", images: Sequence[tuple[Tensor, Tensor]], trained: Tra
     with trained():
         traced = _trace(network, images[: max(_MOST_TOKENS // (views * network.trunk.length), 1)])
     # Where the trunk is trained again, the probe would fall behind it.
-    merging = _LEAST_TO_MERGE <= network.trunk.length <= MOST_TOKENS and not network.head.adapted
+    frozen = not (network.head.adapted or any(parameter.requires_grad for parameter in network.trunk.parameters()))
+    merging = frozen and _LEAST_TO_MERGE <= network.trunk.length <= MOST_TOKENS
     for share, unmerged_shares in (_MERGING_CUTS if merging else _CUTS).items():
         fitted = _fitted(network, _choose(network, traced, share), traced)
         for unmerged in dict.fromkeys(min(each, network.spec.unmerged_share) for each in unmerged_shares):

@@ -44,7 +44,9 @@ class _Contest:
         self._time(trial, name, ap)
         # Fully labelled images need no help, and a cut whose trunk is trained again need not repeat anything yet.
         by_agreement = not (trial.staged or trial.held_out.validation)
-        for left, cut in trial.cuts(self.context.job.unlabelled) if cuts else ():
+        job = self.context.job
+        lost = by_agreement and not job.recipe.max_latency and not self.points[-1].keeps(self.points[0].ap)
+        for left, cut in trial.cuts(job.unlabelled) if cuts and not lost else ():
             own, title = cut.detections(), f"{name.removeprefix('the full model, ')}, {left}"
             against = (agreement(found, own), ap) if by_agreement else ()
             self._time(cut, title, score(trial.held_out.labels, own).ap, *against)

@@ -70,7 +70,9 @@ def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl)
     assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.58, 0.4]
 
 
-def test_adapters_are_not_merged(cuts):
+def test_a_trunk_that_is_trained_again_is_not_merged(cuts, tiny_owl):
+    trained = lively(SPEC, tiny_owl).requires_grad_()
+    assert {cut.network.spec.unmerged_share for cut in trained.cuts(images(2, 0), nullcontext)} == {1}
     assert {cut.network.spec.unmerged_share for cut in cuts(replace(SPEC, adapter_rank=2), images(2, 0))} == {1}
 
 
