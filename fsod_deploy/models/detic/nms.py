@@ -1,8 +1,9 @@
-"""Greedy NMS over N boxes that are sorted best first, in two forms that keep the same boxes."""
+"""Greedy NMS over N boxes that are sorted best first, in three forms that keep the same boxes."""
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.onnx.ops import symbolic
 from torchvision.ops import nms
 
 from .graph import constant
@@ -15,6 +16,17 @@ def exact_nms(boxes: Tensor, eligible: Tensor, iou: float) -> Tensor:
         (rows,) = torch.nonzero(flags, as_tuple=True)
         kept[image, rows[nms(boxes[image, rows], -rows.float(), iou)]] = 1
     return kept
+
+
+def operator_nms(boxes: Tensor, eligible: Tensor, iou: float, most: int) -> Tensor:
+    """The same by ONNX's own operator, which stops at `most` survivors an image. It can only be exported."""
+    flags = eligible[:, None]
+    priority = flags * constant(np.arange(boxes.shape[1], 0, -1, dtype=np.float32), boxes)
+    limits = torch.tensor([most]), torch.tensor([iou]), torch.tensor([0.5])
+    unknown = eligible.sum().long().item()  # it only stands for a size that comes with the data
+    picked = symbolic("NonMaxSuppression", (boxes, priority, *limits), dtype=torch.int64, shape=(unknown, 3))
+    ones = symbolic("GatherND", (flags, picked), dtype=flags.dtype, shape=(unknown,))
+    return symbolic("ScatterND", (torch.zeros_like(flags), picked, ones), dtype=flags.dtype, shape=flags.shape)[:, 0]
 
 
 def fixed_point_nms(boxes: Tensor, eligible: Tensor, iou: float, rounds: int) -> tuple[Tensor, Tensor]:

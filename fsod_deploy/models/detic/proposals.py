@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .centernet import Cells
 from .graph import constant
-from .nms import exact_nms, fixed_point_nms
+from .nms import exact_nms, fixed_point_nms, operator_nms
 from .ranking import only_best, stable_topk
 
 _LEAST_HEAT = math.log(1e-4 / (1 - 1e-4))
@@ -32,16 +32,20 @@ class Proposals(NamedTuple):
     nms_converged: Tensor  # [B, 1]
 
 
-def propose(heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits, *, static: bool = False) -> Proposals:
+def propose(
+    heatmap: Tensor, distances: Tensor, cells: Cells, limits: Limits, *, static: bool = False, by_operator: bool = False
+) -> Proposals:
     """R is `limits.proposals`, or the number of candidates where a tiny canvas has fewer.
 
-    With `static`, no shape depends on the data, and NMS has a fixed number of rounds.
+    With `static`, no shape depends on the data, and NMS has a fixed number of rounds unless it is `by_operator`.
     """
     heatmap, chosen = _candidates(heatmap, cells, limits, static)
     count = heatmap.shape[1]
     boxes = _rows(_boxes(distances, cells), chosen)
     eligible = (heatmap > _LEAST_HEAT).float()
-    if static:
+    if by_operator:
+        kept, changed = operator_nms(boxes, eligible, _NMS_IOU, limits.proposals), torch.zeros_like(eligible)
+    elif static:
         kept, changed = fixed_point_nms(boxes, eligible, _NMS_IOU, limits.rounds)
     else:
         kept, changed = exact_nms(boxes, eligible, _NMS_IOU), torch.zeros_like(eligible)

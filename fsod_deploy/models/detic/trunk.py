@@ -85,7 +85,8 @@ class DeticTrunk(Trunk):
         heatmap, distances = self.centernet(levels, self.form)
         features = {name: level.float().contiguous() for name, level in zip(POOLED_LEVELS, levels, strict=False)}
         heat, reach = (heatmap.detach(), distances.detach()) if detach else (heatmap, distances)
-        proposals = propose(heat, reach, _cells(features), self.limits, static=self.form != "eager")
+        static, by_operator = self.form != "eager", self.form == "onnx_cpu"
+        proposals = propose(heat, reach, _cells(features), self.limits, static=static, by_operator=by_operator)
         height, width = size.float().split([1, 1], dim=1)
         features |= {
             "proposals": proposals.boxes,

@@ -13,6 +13,7 @@ from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.nms import exact_nms, fixed_point_nms
 from fsod_deploy.models.detic.proposals import Limits, Proposals, propose
 from fsod_deploy.models.detic.ranking import only_best, stable_topk
+from fsod_deploy.runtime.onnx_session import OnnxSession
 
 LIMITS = Limits(per_level=1000, candidates=1024, proposals=256, rounds=32)
 
@@ -108,3 +109,20 @@ def test_flat_areas_give_the_same_proposals_on_any_topk(device):
     with patch.object(torch.Tensor, "topk", latest_first if device == "cpu" else torch.Tensor.topk):
         found = propose(heatmap.to(device), distances.to(device), cells, LIMITS, static=True)
     assert torch.equal(found.boxes.cpu(), propose(heatmap, distances, cells, LIMITS).boxes)
+
+
+def test_onnxs_own_nms_gives_the_same_proposals_in_any_batch(tmp_path):
+    cells, generator, limits = cells_of(96, 128), torch.Generator().manual_seed(0), LIMITS._replace(proposals=40)
+    heatmap = torch.randn(3, len(cells.centres), generator=generator)
+    heatmap[1] -= 11  # few are eligible
+    heatmap[2] = -20
+    inputs = {"heatmap": heatmap, "distances": 30 + torch.rand(*heatmap.shape, 4, generator=generator)}
+
+    def in_a_graph(_, named):
+        return {"boxes": propose(*named.values(), cells, limits, static=True, by_operator=True).boxes}
+
+    write_graph(torch.nn.Module(), in_a_graph, {k: v[:1] for k, v in inputs.items()}, ["boxes"], tmp_path / "nms.onnx")
+    session, expected = OnnxSession(tmp_path / "nms.onnx", "cpu"), propose(*inputs.values(), cells, limits).boxes
+    for rows in (slice(0, 3), slice(2, 3)):
+        found = session.run({name: tensor[rows].numpy() for name, tensor in inputs.items()})["boxes"]
+        torch.testing.assert_close(torch.from_numpy(found), expected[rows])
