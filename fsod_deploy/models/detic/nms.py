@@ -1,5 +1,7 @@
 """Greedy NMS over N boxes that are sorted best first, in three forms that keep the same boxes."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -23,7 +25,7 @@ def operator_nms(boxes: Tensor, eligible: Tensor, iou: float, most: int) -> Tens
     flags = eligible[:, None]
     priority = flags * constant(np.arange(boxes.shape[1], 0, -1, dtype=np.float32), boxes)
     limits = torch.tensor([most]), torch.tensor([iou]), torch.tensor([0.5])
-    unknown = eligible.sum().long().item()  # it only stands for a size that comes with the data
+    unknown: Any = eligible.sum().long().item()  # it only stands for a size that comes with the data
     picked = symbolic("NonMaxSuppression", (boxes, priority, *limits), dtype=torch.int64, shape=(unknown, 3))
     ones = symbolic("GatherND", (flags, picked), dtype=flags.dtype, shape=(unknown,))
     return symbolic("ScatterND", (torch.zeros_like(flags), picked, ones), dtype=flags.dtype, shape=flags.shape)[:, 0]

@@ -76,7 +76,8 @@ class _Attention(nn.Module):
         if slots > len(windows.slot_of_token):
             cut = cut * windows.filled
         qkv = self.qkv(cut).reshape(-1, _TOKENS, 3 * self.heads, _HEAD_WIDTH).transpose(1, 2)
-        mixed = self._mixed(*qkv.split([self.heads] * 3, dim=1), windows).transpose(1, 2).reshape(-1, slots, self.width)
+        query, key, value = qkv.split([self.heads] * 3, dim=1)
+        mixed = self._mixed(query, key, value, windows).transpose(1, 2).reshape(-1, slots, self.width)
         return self.proj(mixed.index_select(1, windows.slot_of_token))
 
     def _by_lookups(self, tokens: Tensor, windows: _Windows, of_padding: Tensor) -> Tensor:
