@@ -63,7 +63,7 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_run, tm
         return real(data, out, **given | {key: value for key, value in small.items() if given.get(key) is None})
 
     monkeypatch.setattr(fsod_deploy, "finetune", finetune)
-    monkeypatch.setattr("fsod_deploy.models.owl.pruning._SHARES", (0.5,))  # each cut costs a trial export
+    monkeypatch.setattr("fsod_deploy.models.owl.pruning._CUTS", {0.5: (1,)})  # each cut costs a trial export
     if "finetune" not in text:
         shutil.copytree(tiny_run.path, tmp_path / "runs" / "parts")
     places = {"hf:google/owlvit-base-patch32": f"hf:{tiny_owl}"}

@@ -1,6 +1,7 @@
 """INT8 graphs, run on ONNX Runtime, against the layers that they stand for."""
 
 import json
+import re
 
 import numpy as np
 import onnx
@@ -155,8 +156,9 @@ def test_owl_tasks_share_one_quantised_trunk_and_no_answer_depends_on_its_batch(
         fsod_deploy.export(second, tmp_path, name="second", precision="int8", device="cpu")
     (trunk,) = tmp_path.glob("trunk-*/1/model.onnx")
     floats = json.loads((task / "1" / "provenance.json").read_text())["parity"]["float_layers"]
+    in_float = sum(name.startswith("trunk.") for name in floats)
     kinds = [node.op_type for node in onnx.load(trunk).graph.node]
-    assert sum(kind.startswith("MatMulInteger") for kind in kinds) == 2 + 3 * 6 - len(floats)
+    assert sum(kind.startswith("MatMulInteger") for kind in kinds) == 2 + 3 * 6 - in_float
     image = workbench.parent / "images" / "test-00.jpg"
     with fsod_deploy.load(task, device="cpu") as detector:
         together = detector.predict_batch([np.full((9, 9, 3), 255, np.uint8), image], 0)[1]
@@ -240,7 +242,7 @@ def test_a_refused_export_is_tried_again_with_more_in_float_and_says_which(tiny_
     monkeypatch.setattr(pipeline, "check_parity", refusing_once)
     result = run_cli("export", tiny_run.path, "--out", tmp_path, "--precision", "int8", "--device", "cpu")
     assert integers[0] > integers[1] > 0
-    assert "In float, as INT8 harms them most: trunk." in result.stdout
+    assert re.search(r"In float, as INT8 harms them most: .*trunk\.", result.stdout)
     assert len(list(tmp_path.glob("trunk-*"))) == 1
 
 
