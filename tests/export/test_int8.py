@@ -197,7 +197,7 @@ def test_a_convolutions_simulation_is_what_its_graph_computes(tmp_path, form):
 @torch.no_grad()
 def test_a_norm_does_the_scaling_for_the_layer_behind_it(tmp_path):
     torch.manual_seed(0)
-    module, values = Layers(nn.LayerNorm(64), nn.Linear(64, 8)), torch.randn(2, 50, 64)
+    module, values = Layers(nn.LayerNorm(64), nn.Linear(64, 64)), torch.randn(2, 50, 64)
     for parameter in module[0].parameters():
         parameter.uniform_(0.5, 2)
     converted = at_precision(module, "int8", "onnx", lambda it: it(values))
