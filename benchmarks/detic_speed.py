@@ -30,10 +30,10 @@ _FAILED = " (fails the parity gate)"
 def exports(device: str) -> dict[str, dict[str, Any]]:
     if device == "cpu":
         return {"onnx-fp32": {}, "onnx-int8": {"precision": "int8"}}
+    with suppress(fd.FsodError):
+        require_tensorrt()
+        return {"tensorrt-fp16": {"format": "tensorrt", "precision": "fp16", "max_batch": 1}}
     try:
-        with suppress(fd.FsodError):
-            require_tensorrt()
-            return {"tensorrt-fp16": {"format": "tensorrt", "precision": "fp16", "max_batch": 1}}
         check_onnx_gpu(None)
     except fd.FsodError as error:
         click.echo(f"No export is timed. {error}")

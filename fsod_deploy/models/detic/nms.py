@@ -20,13 +20,15 @@ def exact_nms(boxes: Tensor, eligible: Tensor, iou: float) -> Tensor:
     return kept
 
 
-def operator_nms(boxes: Tensor, eligible: Tensor, iou: float, most: int) -> Tensor:
-    """The same by ONNX's own operator, which stops at `most` survivors an image. It can only be exported."""
+def operator_nms(boxes: Tensor, eligible: Tensor, priority: Tensor, iou: float, most: int) -> Tensor:
+    """The same by ONNX's own operator, which stops at `most` survivors an image. It can only be exported.
+
+    `priority` [N] falls from N to 1.
+    """
     flags = eligible[:, None]
-    priority = flags * constant(np.arange(boxes.shape[1], 0, -1, dtype=np.float32), boxes)
     limits = torch.tensor([most]), torch.tensor([iou]), torch.tensor([0.5])
     unknown: Any = eligible.sum().long().item()  # it only stands for a size that comes with the data
-    picked = symbolic("NonMaxSuppression", (boxes, priority, *limits), dtype=torch.int64, shape=(unknown, 3))
+    picked = symbolic("NonMaxSuppression", (boxes, flags * priority, *limits), dtype=torch.int64, shape=(unknown, 3))
     ones = symbolic("GatherND", (flags, picked), dtype=flags.dtype, shape=(unknown,))
     return symbolic("ScatterND", (torch.zeros_like(flags), picked, ones), dtype=flags.dtype, shape=flags.shape)[:, 0]
 

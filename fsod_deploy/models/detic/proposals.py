@@ -43,14 +43,14 @@ def propose(
     count = heatmap.shape[1]
     boxes = _rows(_boxes(distances, cells), chosen)
     eligible = (heatmap > _LEAST_HEAT).float()
+    priority = constant(np.arange(count, 0, -1, dtype=np.float32), heatmap)
     if by_operator:
-        kept, changed = operator_nms(boxes, eligible, _NMS_IOU, limits.proposals), torch.zeros_like(eligible)
+        kept, changed = operator_nms(boxes, eligible, priority, _NMS_IOU, limits.proposals), torch.zeros_like(eligible)
     elif static:
         kept, changed = fixed_point_nms(boxes, eligible, _NMS_IOU, limits.rounds)
     else:
         kept, changed = exact_nms(boxes, eligible, _NMS_IOU), torch.zeros_like(eligible)
 
-    priority = constant(np.arange(count, 0, -1, dtype=np.float32), heatmap)
     taken, rows = (kept * priority).topk(min(limits.proposals, count), dim=1)  # only unused rows tie
     used = (taken > 0).float()
     # Changes after the last proposal cannot alter the answer.
