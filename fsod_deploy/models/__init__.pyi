@@ -37,6 +37,7 @@ from .second_look import SecondLook as SecondLook
 from .second_look import distinct_boxes as distinct_boxes
 from .second_look import rescored as rescored
 from .sensitivity import random_projection as random_projection
+from .spec import MAX_TOP_K as MAX_TOP_K
 from .spec import ClassifierKind as ClassifierKind
 from .spec import NetworkSpec as NetworkSpec
 from .subgraphs import SUBGRAPH_DOMAIN as SUBGRAPH_DOMAIN

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 ClassifierKind = Literal["text", "linear", "cosine", "etf"]
+MAX_TOP_K = 3840  # TensorRT's TopK stops there
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ import numpy as np
 
 from ..data import Dataset, combine, listed, shared_images
 from ..evaluation import FoundBoxes, Measured, read_history, unmeasured
-from ..models import with_odds_times
+from ..models import MAX_TOP_K, with_odds_times
 from ..runs import AddedHead, read_manifest
 from ..runtime import Decoding, Detections
 from .growth import Growth
 from .overlapping import overlapping_classes
 
 _CANDIDATES_PER_CLASS, _LEAST_CANDIDATES, _MOST_CANDIDATES = 150, 300, 1024
-_TOP_K = 3840  # TensorRT's stops there
 
 
 def added_head(growth: Growth, thresholds: Sequence[float] | None) -> AddedHead:
@@ -40,7 +39,7 @@ def _odds(score: float) -> float:
 
 def with_room(limit: int, head: AddedHead) -> int:
     """A limit that all classes share grows by all that the new head can give, so the kept classes lose no place."""
-    return min(limit + head.candidates, _TOP_K)
+    return min(limit + head.candidates, MAX_TOP_K)
 
 
 def grown_decoding(decoding: Decoding, growth: Growth, head: AddedHead, shots: Dataset) -> Decoding:

@@ -24,7 +24,17 @@ from pydantic import (
 
 from ..data import YAML_NULLS, LabelMapping, Size, load_yaml
 from ..errors import FsodError
-from ..models import ADAPTERS, DEFAULT_MODEL, FAMILIES, ClassifierKind, ModelFamily, Sides, family_of, model_names
+from ..models import (
+    ADAPTERS,
+    DEFAULT_MODEL,
+    FAMILIES,
+    MAX_TOP_K,
+    ClassifierKind,
+    ModelFamily,
+    Sides,
+    family_of,
+    model_names,
+)
 from ..progress import log
 
 MAX_SIDE = 4096
@@ -79,9 +89,9 @@ class Recipe(BaseModel):
     second_look: int = Field(0, ge=0, le=256)
 
     # Its detections
-    candidates: int = Field(2048, ge=1, le=3840)  # TensorRT's TopK stops at 3840
+    candidates: int = Field(2048, ge=1, le=MAX_TOP_K)
     nms_iou: Fraction = 0.5
-    max_detections: int = Field(300, ge=1, le=3840)
+    max_detections: int = Field(300, ge=1, le=MAX_TOP_K)
     threshold: Fraction | None = None
     one_label: bool = True
 

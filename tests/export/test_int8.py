@@ -120,7 +120,9 @@ def test_the_simulation_that_chooses_a_form_is_what_its_graph_computes(tmp_path,
     torch.manual_seed(0)
     (layer, *_), values = linear()
     rows = values.flatten(0, 1)
-    stand_in = form(layer) if form is RowWiseLinear else form(layer, observe([layer], lambda: layer(rows))[layer])
+    stand_in = (
+        form(layer) if form is RowWiseLinear else form(layer, observe(layer, [layer], lambda: layer(rows))[layer])
+    )
     found = in_a_graph(stand_in, values, tmp_path).reshape(len(rows), -1)
     assert error(found, stand_in.simulate(rows)) < error(found, layer(rows)) / 10
 
@@ -189,7 +191,7 @@ def test_detics_graphs_stay_close_at_any_batch_size(train, workbench, tmp_path):
 def test_a_convolutions_simulation_is_what_its_graph_computes(tmp_path, form):
     torch.manual_seed(0)
     (layer, *_), values = convolution()
-    stand_in = form(layer, observe([layer], lambda: layer(values))[layer])
+    stand_in = form(layer, observe(layer, [layer], lambda: layer(values))[layer])
     found = in_a_graph(stand_in, values, tmp_path)
     assert error(found, stand_in.simulate(values)) < error(found, layer(values)) / 3
 
@@ -197,7 +199,7 @@ def test_a_convolutions_simulation_is_what_its_graph_computes(tmp_path, form):
 @torch.no_grad()
 def test_a_norm_does_the_scaling_for_the_layer_behind_it(tmp_path):
     torch.manual_seed(0)
-    module, values = Layers(nn.LayerNorm(64), nn.Linear(64, 64)), torch.randn(2, 50, 64)
+    module, values = Layers(nn.LayerNorm(64), nn.Linear(64, 8)), torch.randn(2, 50, 64)
     for parameter in module[0].parameters():
         parameter.uniform_(0.5, 2)
     converted = at_precision(module, "int8", "onnx", lambda it: it(values))

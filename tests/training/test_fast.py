@@ -30,12 +30,9 @@ def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(l
     assert getattr(best_of(POINTS, limit), "name", None) == name
 
 
-@pytest.mark.parametrize(
-    ("ap", "agreeing", "uncut_ap", "taken"),
-    [(47, 0.9, 50, True), (55, 0.7, 50, False), (44, 0.9, 50, False), (50, 0.9, 47, False)],
-)
-def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, uncut_ap, taken):
-    assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing, uncut_ap)], None).name == "cut") == taken
+@pytest.mark.parametrize(("ap", "agreeing", "taken"), [(47, 0.9, True), (55, 0.7, False), (44, 0.9, False)])
+def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, taken):
+    assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing)], None).name == "cut") == taken
 
 
 def found(*rows):
@@ -177,7 +174,7 @@ def test_a_run_that_goes_on_from_a_merging_one_merges_only_on_the_same_trunk(tra
     cut = train(cut=True, steps=2, size="192x192", drop="washer")
     with logged() as messages:
         runs = [train(weights=cut, steps=1, **more) for more in ({}, {"size": "128x160"}, {"train": "last-blocks"})]
-    assert [stored(run, "run")["network"]["unmerged_share"] for run in (cut, *runs)] == [0.4, 0.4, 1, 1]
+    assert [stored(run, "run")["network"]["unmerged_share"] for run in (cut, *runs)] == [0.3, 0.3, 1, 1]
     assert sum("merges no patches" in message for message in messages) == 2
     assert any("may see less of" in message and "washer" in message for message in messages)
 

@@ -1,5 +1,6 @@
 """The ranges of each layer's inputs and outputs on some images, for static INT8 scales."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ class Seen:
     lowest: Tensor
     highest: Tensor
     output_range: Tensor  # [2]
+    normed: bool  # whether the input is a LayerNorm's output
     rows: list[Tensor] = field(default_factory=list)
 
     def evened(self) -> tuple[Tensor, Tensor]:
@@ -32,15 +34,17 @@ class Seen:
 
 
 @torch.no_grad()
-def observe(layers: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Seen]:
+def observe(module: nn.Module, layers: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.Module, Seen]:
+    """Those `layers` of `module` that `run` calls."""
     seen: dict[nn.Module, Seen] = {}
     generator = torch.Generator().manual_seed(0)
+    last_normed = deque[Tensor | None]([None], maxlen=1)
 
     def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         values = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
         rows = values.reshape(-1, values.shape[-1])
         low, high, ends = rows.amin(0), rows.amax(0), torch.stack(output.aminmax())
-        old = seen.setdefault(layer, Seen(low, high, ends))
+        old = seen.setdefault(layer, Seen(low, high, ends, inputs[0] is last_normed[0]))
         old.lowest, old.highest = old.lowest.minimum(low), old.highest.maximum(high)
         old.output_range = torch.stack(torch.cat([old.output_range, ends]).aminmax())
         if isinstance(layer, nn.Linear):
@@ -49,5 +53,7 @@ def observe(layers: Iterable[nn.Module], run: Callable[[], object]) -> dict[nn.M
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(record))
+        for norm in filter(lambda each: isinstance(each, nn.LayerNorm), module.modules()):
+            hooks.enter_context(norm.register_forward_hook(lambda _, __, output: last_normed.append(output)))
         run()
     return seen

@@ -40,7 +40,7 @@ class Conversion:
                 twin.set_submodule(name, _Patchwise(layer))
         self._layers = {name: layer for name, layer in _layers(twin).items() if layer not in floats}
         fixed = {name: layer for name, layer in self._layers.items() if precision == "int8" and _suits_integers(layer)}
-        seen = observe(fixed.values(), lambda: show(twin)) if fixed else {}
+        seen = observe(twin, fixed.values(), lambda: show(twin)) if fixed else {}
         convert = _for_onnx_runtime if format == "onnx" else _for_tensorrt
         stand_ins = {
             name: PixelLinear(layer) if layer in on_pixels else convert(layer, seen[layer])
@@ -88,8 +88,9 @@ def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | N
     if error > max(_error(row_wise, layer, seen), _MOST_ERROR):
         return row_wise
     allowed = max(_GROWTHS[0] * error, min(_GROWTHS[1] * error, _SLIGHT_ERROR))
-    # Only where the inputs outnumber the outputs. The others mostly follow a norm, which scales for them at no cost.
-    for form in (OneRangeLinear, OneZeroLinear) if layer.in_features > layer.out_features else ():
+    # Scaling counts where the inputs outnumber the outputs, unless a norm does it at no cost.
+    costly = layer.in_features > layer.out_features and not seen.normed
+    for form in (OneRangeLinear, OneZeroLinear) if costly else ():
         if _error(quicker := form(layer, seen), layer, seen) <= allowed:
             return quicker
     return fixed

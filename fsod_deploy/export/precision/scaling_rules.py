@@ -33,17 +33,25 @@ def _with_scaled_values(op: Any, gain: ir.Value, shift: ir.Value, steps: ir.Valu
 
 
 def _attended(
-    op: Any, steps: Any, bias: Any, x: Any, weight: Any, one: Any, q: Any, k: Any, rows: Any, flat: Any, heads: Any
+    op: Any, steps: Any, bias: Any, x: Any, weight: Any, one: Any, q: Any, k: Any, rows: Any, flat: Any, **rest: Any
 ) -> Any:
     values = op.Reshape(_product(op, x, weight, one, steps, bias), rows)
-    return op.Reshape(op.MultiHeadAttention(q, k, values, num_heads=heads, _domain="com.microsoft"), flat)
+    further = () if rest["sizes"] is None else (None, None, rest["sizes"])
+    mixed = op.MultiHeadAttention(q, k, values, *further, num_heads=rest["heads"], _domain="com.microsoft")
+    return op.Reshape(mixed, flat)
+
+
+def _scaled_attention(
+    op: Any, gain: Any, shift: Any, steps: Any, bias: Any, x: Any, weight: Any, one: Any, q: Any, k: Any, rows: Any
+) -> Any:
+    sizes, heads = pattern.Var("sizes", can_match_none=True), pattern.AttrVar("heads")
+    mixed = _attended(op, steps, bias, x, weight, one, q, k, rows, pattern.Var("flat"), sizes=sizes, heads=heads)
+    return op.Add(op.Mul(mixed, gain), shift)
 
 
 # Attention takes means of its values, so the layer that makes those can do the next one's scaling.
 _SCALED_VALUES = pattern.RewriteRule(
-    lambda op, gain, shift, steps, bias, x, weight, one, q, k, rows, flat, heads: op.Add(
-        op.Mul(_attended(op, steps, bias, x, weight, one, q, k, rows, flat, heads), gain), shift
-    ),
+    _scaled_attention,
     _with_scaled_values,
     lambda context, gain, shift, steps, **_: all(
         each.const_value is not None and each.shape == steps.shape for each in (gain, shift)

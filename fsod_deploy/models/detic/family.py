@@ -9,7 +9,7 @@ from annotated_types import Ge, Interval
 
 from ...errors import FsodError
 from ..family import ADAPTERS, Download, ModelFamily, Setting
-from ..spec import NetworkSpec
+from ..spec import MAX_TOP_K, NetworkSpec
 from ..survey import Plan, Survey
 from .variants import VARIANTS
 
@@ -129,8 +129,8 @@ DETIC = ModelFamily(
     threshold=0.3,
     spec=DeticSpec,
     settings={
-        "proposals": Setting(Annotated[int, Interval(ge=1, le=3840)]),  # TensorRT's TopK stops there
-        "proposal_candidates": Setting(Annotated[int, Interval(ge=1, le=3840)]),
+        "proposals": Setting(Annotated[int, Interval(ge=1, le=MAX_TOP_K)]),
+        "proposal_candidates": Setting(Annotated[int, Interval(ge=1, le=MAX_TOP_K)]),
         "nms_rounds": Setting(Annotated[int, Interval(ge=1, le=1024)]),
         "tower_convs": Setting(_TowerConvs),
         "cascade_stages": Setting(_CascadeStages),

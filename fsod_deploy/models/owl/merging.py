@@ -1,8 +1,8 @@
 """Background tokens, merged into a few for the later blocks (after Bolya et al., 2023).
 
 A linear probe ranks the tokens. The best go on as they are. The others are averaged with their like, and at the end
-each takes the change that its means have undergone. The weights are soft, and the means begin at fixed places, so that
-an export's rounding cannot regroup them.
+each takes the change that its means have undergone. Attention is proportional: a mean counts as all the tokens in it.
+The weights are soft, and the means begin at fixed places, so that an export's rounding cannot regroup them.
 """
 
 from typing import NamedTuple
@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from ...data import Size
 
-_CELL = Size(2, 3)  # patches that begin as one mean
+_CELL = Size(3, 3)  # patches that begin as one mean
 _SHARPNESS = 20.0  # per unit of cosine
 _TRACE = 1e-3  # the weight of a token that stays, so that no mean begins empty
 # One token in so many stays for its length alone. The encoder keeps what it knows of the whole image in those.
 _LONGEST = 24
 _AHEAD = 100.0  # of any probe's value
-MOST_TOKENS = 3840  # TensorRT's TopK stops there
+_LEAST_SIZE = 0.05  # of a mean, in tokens
 
 
 class Grouping(NamedTuple):
@@ -28,6 +28,7 @@ class Grouping(NamedTuple):
     ranks: Tensor  # [V, L]
     shares: Tensor  # [V, L, M]: each token's add up to 1
     weights: Tensor  # [V, M, L]: each mean's add up to 1
+    log_sizes: Tensor  # [V, K + M]: of how many tokens each of the merged ones stands for
 
     def merged(self, tokens: Tensor) -> Tensor:
         """From rows [V * L, D] to rows [V * (K + M), D]."""
@@ -74,8 +75,10 @@ class Merger(nn.Module):
             seeds = _SHARPNESS * _unit((self.homes * (leaving + _TRACE)) @ views)
             shares = (views @ seeds.transpose(1, 2)).softmax(dim=2)
             weights = shares.transpose(1, 2) * leaving + 1e-20
-            weights = weights / weights.sum(dim=2, keepdim=True)
-            return Grouping(_among_all(order[:, : self.kept], length), ranks, shares, weights)
+            sizes = weights.sum(dim=2)
+            log_sizes = nn.functional.pad(sizes.clamp(min=_LEAST_SIZE).log(), (self.kept, 0))
+            staying = _among_all(order[:, : self.kept], length)
+            return Grouping(staying, ranks, shares, weights / sizes[..., None], log_sizes)
 
 
 def normalised(tokens: Tensor) -> Tensor:

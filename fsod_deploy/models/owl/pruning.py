@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ...progress import track
 from ..interface import Cut, Trained
 from ..sensitivity import random_projection
-from .merging import MOST_TOKENS, normalised
+from ..spec import MAX_TOP_K
+from .merging import normalised
 from .sublayers import Sublayer, as_text, from_text, sublayers_of
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 # By the share of the encoder's work that stays: the shares of the patches that are not merged.
 _CUTS: dict[float, tuple[float, ...]] = {0.8: (1,), 0.65: (1,), 0.5: (1,)}
-_MERGING_CUTS: dict[float, tuple[float, ...]] = {0.85: (1, 0.58), 0.65: (0.4,)}
+_MERGING_CUTS: dict[float, tuple[float, ...]] = {0.92: (0.62, 0.43), 0.75: (0.3,)}
 _LEAST_TO_MERGE = 300  # tokens of a view
 _MOST_TOKENS = 20_000  # each takes 40 KB
 _RIDGE = 0.05
@@ -35,7 +36,7 @@ _LEAST_WEIGHT, _MOST_WEIGHT = 0.2, 30
 
 @dataclass(frozen=True)
 class _Traced:
-    """The full encoder at work. Per sublayer, and then per image."""
+    """The encoder at work, with nothing merged. Per sublayer, and then per image."""
 
     first: list[Tensor]  # each image's tokens, as they enter
     outputs: list[list[Tensor]]  # in FP16
@@ -50,7 +51,7 @@ def pruned(network: "Owl", images: Sequence[tuple[Tensor, Tensor]], trained: Tra
         traced = _trace(network, images[: max(_MOST_TOKENS // (views * network.trunk.length), 1)])
     # Where the trunk is trained again, the probe would fall behind it.
     frozen = not (network.head.adapted or any(parameter.requires_grad for parameter in network.trunk.parameters()))
-    merging = frozen and _LEAST_TO_MERGE <= network.trunk.length <= MOST_TOKENS
+    merging = frozen and _LEAST_TO_MERGE <= network.trunk.length <= MAX_TOP_K
     for share, unmerged_shares in (_MERGING_CUTS if merging else _CUTS).items():
         fitted = _fitted(network, _choose(network, traced, share), traced)
         for unmerged in dict.fromkeys(min(each, network.spec.unmerged_share) for each in unmerged_shares):
@@ -65,7 +66,7 @@ def _trace(network: "Owl", images: Sequence[tuple[Tensor, Tensor]]) -> _Traced:
     traced = _Traced([], [[] for _ in sublayers], [[] for _ in sublayers], information, [])
     for pixels, _ in track(images, "Measuring what each head and neuron does"):
         with torch.enable_grad():
-            tokens, hidden = [trunk.embed(pixels).detach().requires_grad_()], []
+            tokens, hidden = [trunk.embed(pixels).detach().float().requires_grad_()], []
             for sublayer in sublayers:
                 hidden.append(sublayer.hidden(tokens[-1], trunk.length))
                 tokens.append(tokens[-1] + sublayer.output(hidden[-1]))
@@ -74,7 +75,7 @@ def _trace(network: "Owl", images: Sequence[tuple[Tensor, Tensor]]) -> _Traced:
         traced.scores.append(predictions.scores[0].detach().amax(dim=1))
         traced.first.append(tokens[0].detach())
         for index, sublayer in enumerate(sublayers):
-            values = hidden[index].detach()
+            values = hidden[index].detach().float()
             # A dropped unit leaves its mean behind, in the bias.
             effects = ((values - values.mean(dim=0)) * gradients[index]).unflatten(1, (sublayer.units, -1)).sum(dim=2)
             information[index] += effects.square().sum(dim=0).cpu()
@@ -105,7 +106,7 @@ def _fitted(network: "Owl", kept: Sequence[Tensor], traced: _Traced) -> "Owl":
     steps = zip(sublayers_of(twin.trunk.vision), kept, traced.outputs, traced.weights, strict=True)
     for sublayer, units, wanted, weights in track(steps, "Fitting a smaller encoder", len(kept)):
         sublayer.keep(units)
-        tokens = _refit(sublayer, tokens, length, torch.cat(wanted).float(), torch.cat(weights))
+        tokens = _refit(sublayer, tokens, length, torch.cat([one.float() for one in wanted]), torch.cat(weights))
     if network.spec.kept_units:  # they are numbered as in the base weights
         kept = [from_text(text)[units] for text, units in zip(network.spec.kept_units, kept, strict=True)]
     twin.spec = replace(network.spec, kept_units=tuple(as_text(units.tolist()) for units in kept))
@@ -116,7 +117,7 @@ def _fitted(network: "Owl", kept: Sequence[Tensor], traced: _Traced) -> "Owl":
 def _merging(network: "Owl", unmerged_share: float, traced: _Traced) -> "Owl":
     """Its probe ranks a patch high if it will answer for an object, or if other patches' answers depend on it."""
     twin, length, last = copy.deepcopy(network), network.trunk.length, network.trunk.before_merging - 1
-    patches = normalised(torch.cat(traced.outputs[last])).unflatten(0, (-1, length))[:, 1:].flatten(0, 1)
+    patches = torch.cat(list(map(normalised, traced.outputs[last]))).unflatten(0, (-1, length))[:, 1:].flatten(0, 1)
     signs = torch.cat(traced.scores).reshape(-1, length - 1), torch.cat(traced.weights[last]).reshape(-1, length)[:, 1:]
     wanted = torch.stack([(each.argsort().argsort() / length) ** 3 for each in signs]).mean(dim=0).reshape(-1, 1)
     probe, _ = _ridge(patches, wanted, torch.full_like(wanted, 1 / len(wanted)))
@@ -138,9 +139,9 @@ def _refit(sublayer: Sublayer, tokens: Sequence[Tensor], length: int, wanted: Te
 
 def _ridge(inputs: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The weight and the bias of a linear layer. `weights` [N, 1] add up to 1."""
-    centre, mean, roots = (weights.T @ inputs)[0], (weights.T @ targets)[0], weights.sqrt()
+    centre, mean, roots = (weights.T @ inputs)[0].float(), (weights.T @ targets)[0].float(), weights.sqrt()
     rows = (inputs - centre).mul_(roots)
-    gram = rows.T @ rows
+    gram = (rows.T @ rows).float()
     gram += torch.diag(_RIDGE * (gram.diagonal() + gram.diagonal().mean()) + 1e-12)
-    weight = torch.linalg.solve(gram, rows.T @ ((targets - mean) * roots)).T
-    return weight, mean - weight @ centre
+    weight = torch.linalg.solve(gram, (rows.T @ ((targets - mean) * roots)).float()).T
+    return weight, mean - (weight * centre).sum(dim=1)

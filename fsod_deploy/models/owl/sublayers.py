@@ -33,23 +33,26 @@ class Attention:
         """For one token, in products of a linear layer."""
         return self.block.self_attn.head_dim * (4 * self.output.out_features + 2 * length * _FLOAT_COST)
 
-    def hidden(self, tokens: Tensor, length: int, form: Form = "eager") -> Tensor:
-        """The input of `output`."""
+    def hidden(self, tokens: Tensor, length: int, form: Form = "eager", bias: Tensor | None = None) -> Tensor:
+        """The input of `output`. `bias` is added to the logits [views, heads, length, length]."""
         attention, tokens = self.block.self_attn, self.block.layer_norm1(tokens)
         width = attention.num_heads * attention.head_dim
         projected = [projection(tokens) for projection in (attention.q_proj, attention.k_proj, attention.v_proj)]
-        if form == "onnx_cpu":  # this kernel never stores the length x length weights
+        if form == "onnx_cpu":  # without a bias, this kernel never stores the length x length weights
             rows = [each.reshape(-1, length, width) for each in projected]
             operator, heads = "com.microsoft::MultiHeadAttention", {"num_heads": attention.num_heads}
-            mixed = torch.onnx.ops.symbolic(operator, rows, heads, dtype=tokens.dtype, shape=rows[0].shape, version=1)
+            given = rows if bias is None else [*rows, None, None, bias]
+            mixed = torch.onnx.ops.symbolic(operator, given, heads, dtype=tokens.dtype, shape=rows[0].shape, version=1)
             return mixed.reshape(-1, width)
         shape = (-1, length, attention.num_heads, attention.head_dim)
         query, key, value = (each.reshape(shape).transpose(1, 2) for each in projected)
+        bias = None if bias is None else bias.to(query.dtype)
         # The same. It spares a graph the exporter's shape arithmetic, and a CPU a slow backward pass in BF16.
         if form == "onnx" or (query.dtype == torch.bfloat16 and query.requires_grad):
-            mixed = ((query * attention.scale) @ key.transpose(2, 3)).softmax(dim=-1) @ value
+            logits = (query * attention.scale) @ key.transpose(2, 3)
+            mixed = (logits if bias is None else logits + bias).softmax(dim=-1) @ value
         else:
-            mixed = nn.functional.scaled_dot_product_attention(query, key, value)
+            mixed = nn.functional.scaled_dot_product_attention(query, key, value, bias)
         return mixed.transpose(1, 2).reshape(-1, width)
 
     def keep(self, units: Tensor) -> None:
@@ -76,7 +79,7 @@ class Mlp:
     def work_per_unit(self, length: int) -> int:
         return 2 * self.output.out_features
 
-    def hidden(self, tokens: Tensor, length: int, form: Form = "eager") -> Tensor:
+    def hidden(self, tokens: Tensor, length: int, form: Form = "eager", bias: Tensor | None = None) -> Tensor:
         return self.block.mlp.activation_fn(self.block.mlp.fc1(self.block.layer_norm2(tokens)))
 
     def keep(self, units: Tensor) -> None:

@@ -12,6 +12,8 @@ from .grid import Grid
 from .merging import Merger
 from .sublayers import Sublayer, sublayers_of
 
+_UNMERGED_BLOCKS = 5 / 12  # earlier, the tokens do not yet tell objects from background
+
 
 class OwlTrunk(Trunk):
     """Its one feature is `patches` [B, R, D]: those of the whole image, then of each tile, row by row."""
@@ -33,7 +35,7 @@ class OwlTrunk(Trunk):
             positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
         self.positions = nn.Buffer(positions.detach(), persistent=False)
         self.merger: Merger | None = None
-        self.before_merging = 2 * max(len(vision.encoder.layers) // 3, 1)  # sublayers
+        self.before_merging = 2 * max(round(_UNMERGED_BLOCKS * len(vision.encoder.layers)), 1)  # sublayers
         self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
 
     @torch.no_grad()
@@ -65,12 +67,17 @@ class OwlTrunk(Trunk):
         tokens = self._through(sublayers[: self.before_merging], tokens, self.length)
         grouping = self.merger(tokens)
         fewer = grouping.merged(tokens)
-        change = self._through(sublayers[self.before_merging :], fewer, self.merger.length) - fewer
+        bias, length = grouping.log_sizes[:, None, None], self.merger.length
+        if self.form == "onnx_cpu":  # its kernel takes a row for each query
+            bias = bias.expand(-1, 1, length, length)
+        change = self._through(sublayers[self.before_merging :], fewer, length, bias) - fewer
         return self.merge(grouping.unmerged(tokens, change))
 
-    def _through(self, sublayers: Sequence[Sublayer], tokens: Tensor, length: int) -> Tensor:
+    def _through(
+        self, sublayers: Sequence[Sublayer], tokens: Tensor, length: int, bias: Tensor | None = None
+    ) -> Tensor:
         for sublayer in sublayers:
-            tokens = tokens + sublayer.output(sublayer.hidden(tokens, length, self.form))
+            tokens = tokens + sublayer.output(sublayer.hidden(tokens, length, self.form, bias))
         return tokens
 
     def merge_background(self, unmerged_share: float) -> Merger:

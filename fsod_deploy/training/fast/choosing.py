@@ -40,26 +40,26 @@ class _Contest:
 
     def enter(self, name: str, trial: Trial, *, cuts: bool = True) -> None:
         found = trial.detections()
-        ap = score(trial.held_out.labels, found).ap
-        self._time(trial, name, ap)
+        self._time(trial, name, score(trial.held_out.labels, found).ap)
         # Fully labelled images need no help, and a cut whose trunk is trained again need not repeat anything yet.
         by_agreement = not (trial.staged or trial.held_out.validation)
         job = self.context.job
         lost = by_agreement and not job.recipe.max_latency and not self.points[-1].keeps(self.points[0].ap)
         for left, cut in trial.cuts(job.unlabelled) if cuts and not lost else ():
             own, title = cut.detections(), f"{name.removeprefix('the full model, ')}, {left}"
-            against = (agreement(found, own), ap) if by_agreement else ()
-            self._time(cut, title, score(trial.held_out.labels, own).ap, *against)
+            self._time(
+                cut, title, score(trial.held_out.labels, own).ap, agreement(found, own) if by_agreement else None
+            )
 
-    def _time(self, trial: Trial, name: str, ap: float, *against: float) -> None:
+    def _time(self, trial: Trial, name: str, ap: float, agreed: float | None = None) -> None:
         trainer = trial.trainer
         images = [sample.path for sample in trainer.shots.samples[:_TIMED_IMAGES]]
         milliseconds, self.timed_on = trainer.comm.on_main(
             lambda: self.timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
         )
         cost = gigaflops(trainer.network, trainer.shots.samples[0])
-        self.points.append(Point(name, ap, milliseconds, cost, *against))
-        agreeing = f" Agreement {against[0]:.0%}." if against else ""
+        self.points.append(Point(name, ap, milliseconds, cost, agreed))
+        agreeing = "" if agreed is None else f" Agreement {agreed:.0%}."
         log.info("%s: %.0f ms, and a held-out AP of %.1f.%s", name[0].upper() + name[1:], milliseconds, ap, agreeing)
         if self.chosen is self.points[-1]:
             self.best = trial

@@ -22,15 +22,13 @@ class Point(NamedTuple):
     ap: float
     milliseconds: float
     gigaflops: float
-    # For a cut of a frozen trunk: how closely it repeats the network that it was cut from, and that one's AP.
+    # For a cut of a frozen trunk: how closely it repeats the network that it was cut from.
     agreement: float | None = None
-    uncut_ap: float | None = None
 
     def keeps(self, full_ap: float) -> bool:
-        if self.agreement is None or self.uncut_ap is None:
+        if self.agreement is None:
             return self.ap >= (1 - _TOLERANCE) * full_ap
-        close = self.agreement >= _LEAST_AGREEMENT and self.ap >= (1 - _GROSS_LOSS) * full_ap
-        return close and self.uncut_ap >= (1 - _TOLERANCE) * full_ap
+        return self.agreement >= _LEAST_AGREEMENT and self.ap >= (1 - _GROSS_LOSS) * full_ap
 
 
 def best_of(points: Sequence[Point], max_latency: float | None) -> Point | None:

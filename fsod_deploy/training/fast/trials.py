@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 import numpy as np
+import torch
 
 from ...data import Dataset, Sample
 from ...models import repeatable
@@ -66,7 +68,10 @@ class Trial:
             with applied(network, self.states[0]), repeatable(device):  # all processes must keep the same units
                 yield
 
-        for name, cut in network.cuts(images, trained):
+        # FP16 would lose small gradients and sums, so only a CPU's BF16 hastens this.
+        hastened = torch.autocast("cpu", torch.bfloat16, bool(trainer.recipe.bf16), cache_enabled=False)
+        next_cut = hastened(partial(next, network.cuts(images, trained), None))
+        for name, cut in iter(next_cut, None):
             smaller = replace(trainer, start=replace(trainer.start, network=cut))
             staged = self.staged and replace(self.staged, start={}, detections={})  # it has no zero-shot state
             yield name, replace(self, ready=replace(self.ready, trainer=smaller), staged=staged)

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from hypothesis import given
@@ -11,10 +12,12 @@ from hypothesis import strategies as st
 
 from fsod_deploy.data import Size
 from fsod_deploy.export.graphs import GraphWriter
+from fsod_deploy.export.precision.conversion import Conversion
+from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.identity import first_trunk_key, trunk_key
 from fsod_deploy.models.owl import pruning
-from fsod_deploy.models.owl.merging import Merger
+from fsod_deploy.models.owl.merging import Merger, normalised
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from tests.models.owl.test_pruning import SPEC, distance, images, lively
 
@@ -40,7 +43,7 @@ def test_each_token_gets_its_own_change_or_a_mean_of_the_merged_ones(rows, colum
 
 
 def test_objects_and_long_tokens_stay_and_two_backgrounds_are_not_mixed():
-    kinds = torch.tensor([0] + [1] * 12 + [2] * 24)
+    kinds = torch.tensor([0] + [1] * 18 + [2] * 18)
     kinds[[5, 30]] = 0
     tokens = torch.eye(8)[kinds]
     tokens[9] *= 50
@@ -48,7 +51,23 @@ def test_objects_and_long_tokens_stay_and_two_backgrounds_are_not_mixed():
     grouping = merger(tokens)
     assert sorted(grouping.staying[0].tolist()) == [0, 5, 9, 30]
     means = grouping.merged(tokens)[merger.kept :]
-    torch.testing.assert_close(means, torch.eye(8)[[1, 1, 2, 2, 2, 2]])
+    torch.testing.assert_close(means, torch.eye(8)[[1, 1, 2, 2]])
+    torch.testing.assert_close(
+        grouping.log_sizes[0].exp(), torch.tensor([1, 1, 1, 1, 8, 8, 8.5, 8.5]), atol=0.05, rtol=0
+    )
+
+
+@pytest.mark.parametrize("form", ["eager", "onnx"])
+@torch.no_grad()
+def test_merging_tokens_that_are_equal_changes_nothing(tiny_owl, form):
+    trunk = lively(SPEC, tiny_owl).trunk.in_form(form)
+    kinds = torch.tensor([0, 3, 4] + [1] * 16 + [2] * 18)
+    tokens = torch.randn(5, trunk.positions.shape[2], generator=torch.Generator().manual_seed(0))
+    tokens[3:] *= torch.tensor([[3], [4]])
+    trunk.embed, trunk.before_merging = lambda _: tokens[kinds], 0
+    whole = trunk(None, None)["patches"]
+    trunk.merge_background(2 / 36).probe.copy_(normalised(tokens[3:]).sum(dim=0))
+    torch.testing.assert_close(trunk(None, None)["patches"], whole, atol=1e-3, rtol=0)
 
 
 @pytest.fixture
@@ -59,15 +78,15 @@ def cuts(tiny_owl, monkeypatch):
 
 def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl):
     (_, plain), (name, cut), _ = cuts(SPEC, images(4, 0))
-    assert name == "85% of the encoder, 42% merged"
+    assert name == "92% of the encoder, 57% merged"
     again = build_network(cut.spec, tiny_owl)
     again.load_state_dict({name: cut.state_dict()[name] for name in cut.task_tensors()}, strict=False)
     (new,) = images(1, 1)
     assert distance(cut, again, new) == 0 < distance(cut, plain, new)
-    deeper = build_network(replace(cut.spec, unmerged_share=0.3), tiny_owl)
+    deeper = build_network(replace(cut.spec, unmerged_share=0.2), tiny_owl)
     deeper.load_state_dict(cut.state_dict())
     assert all(key(deeper) != key(cut) for key in (trunk_key, first_trunk_key))
-    assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.58, 0.4]
+    assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.43, 0.3]
 
 
 def test_a_trunk_that_is_trained_again_is_not_merged(cuts, tiny_owl):
@@ -84,3 +103,23 @@ def test_a_graph_merges_each_view_of_a_batch_as_pytorch_does_it_alone(cuts, tmp_
     np.testing.assert_allclose(
         found["patches"], torch.cat([network.trunk(*one)["patches"] for one in shown]), atol=2e-3
     )
+
+
+@torch.no_grad()
+def test_the_int8_graph_weighs_the_means_and_scales_nothing_behind_any_attention(cuts, tmp_path):
+    shown = images(3, 0)
+    trunk, pixels = cuts(SPEC, shown)[-1].network.trunk, torch.cat([one for one, _ in shown])
+    conversion = Conversion(trunk, "int8", "onnx", lambda it: it(pixels, None))
+
+    def written(floats):
+        module, path = conversion.converted(floats), tmp_path / "trunk.onnx"
+        write_graph(module, lambda it, named: it(named["pixels"], None), {"pixels": pixels[:1]}, ["patches"], path)
+        return path
+
+    found = OnnxSession(written(conversion.integers), "cpu").run({"pixels": pixels.numpy()})["patches"]
+    np.testing.assert_allclose(found, trunk(pixels, None)["patches"], atol=2e-3)
+    nodes = onnx.load(written(())).graph.node
+    attentions = [node for node in nodes if node.op_type == "MultiHeadAttention"]
+    assert [len(node.input) for node in attentions] == [3, 6, 6]
+    rounded = {node.input[0] for node in nodes if node.op_type == "QuantizeLinear"}
+    assert all(node.output[0] in rounded for node in attentions)
