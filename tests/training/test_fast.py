@@ -30,9 +30,18 @@ def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(l
     assert getattr(best_of(POINTS, limit), "name", None) == name
 
 
-@pytest.mark.parametrize(("ap", "agreeing", "taken"), [(47, 0.9, True), (55, 0.7, False), (44, 0.9, False)])
-def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, taken):
-    assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing)], None).name == "cut") == taken
+@pytest.mark.parametrize(
+    ("ap", "agreeing", "other", "taken"),
+    [
+        (47, 0.85, False, True),
+        (55, 0.7, False, False),
+        (44, 0.9, False, False),
+        (50, 0.85, True, False),
+        (47, 0.95, True, True),
+    ],
+)
+def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, other, taken):
+    assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing, other)], None).name == "cut") == taken
 
 
 def found(*rows):
@@ -69,9 +78,11 @@ def test_if_every_cut_loses_ap_the_full_model_stays():
     ("model", "aspect", "size", "aps", "share", "chosen"),
     [
         ("owlvit-b32", 1.5, 0.09, (10, 50), 1, [{"train": "adapters", "size": "320x448"}]),
-        ("owlvit-b32", 1.78, 0.03, (20, 23), 1, []),
-        ("owlvit-b32", 1.78, 0.03, (20, 23), 0.99, [{"size": "576x768"}]),
-        ("owlvit-b32", 1.78, 0.03, (20, 23), 0.25, [{"size": "288x512"}]),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 1, [{"size": "512x896"}]),
+        ("owlvit-b32", 0.56, 0.03, (20, 23), 1, [{"size": "896x512"}]),
+        ("owlvit-b32", 1.33, 0.03, (20, 23), 1, []),
+        ("owlvit-b32", 1.33, 0.03, (20, 23), 0.8, [{"size": "608x768"}]),
+        ("owlvit-b32", 1.78, 0.03, (20, 23), 0.25, [{"size": "256x448"}]),
         ("owlvit-b32", 1, 0.06, (30, 36), 1, []),
         ("owlvit-b32", 1, 0.3, (50, 60), 1, [{"size": "384x384"}]),
         ("detic-r50", 1, 0.06, (50, 60), 1, [{"size": "384x416"}]),
@@ -108,7 +119,7 @@ def counted(monkeypatch):
     monkeypatch.setattr(Trainer, "proposal_recall", lambda *_: 1.0)
     monkeypatch.setattr(search, "_LOW_AP", 0)
     monkeypatch.setattr(self_training, "_SCOUT_STEPS", 0.01)
-    for name, value in (("_TOLERANCE", 1), ("_GROSS_LOSS", 1), ("_LEAST_AGREEMENT", 0)):
+    for name, value in (("_TOLERANCE", 1), ("_GROSS_LOSS", 1), ("_LEAST_AGREEMENTS", (0, 0))):
         monkeypatch.setattr(points, name, value)
 
 
@@ -126,13 +137,19 @@ def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
     assert stored(run, "run")["network"]["kept_units"]
 
 
-def test_a_canvas_that_loses_ap_is_not_cut_further(train, counted, monkeypatch):
-    monkeypatch.setattr(Point, "keeps", lambda point, _: "192x192" in point.name)
+@pytest.mark.parametrize(
+    ("keeping", "least", "own"),
+    [("192x192", 0, "ynyyy"), ("192x192", 2, "yny"), ("x", 0, "ynnnn")],
+    ids=["the canvas loses", "and the first cut disagrees", "the canvas holds"],
+)
+def test_only_what_can_still_be_chosen_is_cut(train, counted, monkeypatch, keeping, least, own):
+    monkeypatch.setattr(Point, "keeps", lambda point, _: keeping in point.name)
+    monkeypatch.setattr(points, "_LEAST_AGREEMENTS", (least, least))
     monkeypatch.setattr("fsod_deploy.models.owl.plan._FEWEST_PATCHES", 9)
     monkeypatch.setattr("fsod_deploy.models.owl.plan._LARGE", 0.1)
     monkeypatch.setattr(Survey, "unfamiliar", False)
     names = [cut["name"] for cut in train(cut=True, steps=2).metrics["cuts"]]
-    assert ["192x192" in name for name in names] == [True] * 4 + [False]
+    assert ["192x192" in name for name in names] == [letter == "y" for letter in own]
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(train, counted, tmp_path):
@@ -204,8 +221,8 @@ def test_settings_and_data_that_cannot_be_cut_are_refused(train, counted):
 
 def test_no_plan_crops_more_positions_than_the_model_has():
     owl, tiled = family_of("owlvit-b32"), Survey("owlvit-b32", 1.78, [0.03] * 9, (1344, 1344), 20, 23, own_side=768)
-    (plan,) = owl.fast_plans(tiled, 0.99)
-    assert plan.settings == {"size": "576x768", "positions": "cropped"}
+    (plan,) = owl.fast_plans(tiled, 1)
+    assert plan.settings == {"size": "512x896", "positions": "cropped"}
     assert under(plan, {"size": "1024x1024"}) == {"size": "1024x1024"}
     wide = Survey("owlvit-b32", 1.78, [0.05] * 9, (576, 768), 5, 40, own_side=768)
     assert owl.plan(wide).settings["positions"] == "resampled"

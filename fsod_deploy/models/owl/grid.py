@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...data import Size
 
@@ -36,9 +36,21 @@ class Grid:
         return [(top, left) for top, left in corners] if self.tiles != (1, 1) else []
 
     def corner_of(self, rows: Tensor) -> Tensor:
-        """Of one row for each cell of a larger square, those of its top left corner that has this grid's cells."""
+        """Of one row for each cell of a square, those of its top left corner that has this grid's cells.
+
+        A side of the square that is too short is stretched.
+        """
         side = math.isqrt(len(rows))
-        return rows.unflatten(0, (side, side))[: self.cells.height, : self.cells.width].flatten(0, 1)
+        corner = rows.T.unflatten(1, (side, side))[None, :, : self.cells.height, : self.cells.width]
+        return nn.functional.interpolate(corner, self.cells, mode="bilinear")[0].flatten(1).T
+
+    def drift(self, side: int) -> Tensor:
+        """[cells, 2]: how far right and down each cell lies of its place in that square, as a share of the square."""
+
+        def places(rows: int, columns: int) -> Tensor:
+            return torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1).float()
+
+        return (places(*self.cells) - self.corner_of(places(side, side))) / side
 
     def frames(self) -> Tensor:
         """[R, 4]: for each patch, the x1, y1, x2, y2 on the canvas of the view that it belongs to."""

@@ -40,12 +40,15 @@ class OwlHead(Head):
         frames = grid.frames()
         views = len(frames) // self.cells
         self.frames = nn.Buffer(frames, persistent=False)
-        bias, extents = detector.compute_box_bias(*grid.cells), frames[:, 2:] - frames[:, :2]
+        bias, origins, extents = detector.compute_box_bias(*grid.cells), frames[:, :2], frames[:, 2:] - frames[:, :2]
         if cropped:  # boxes are shares of the model's own square, of which a view is a corner
             own = detector.config.vision_config.image_size
-            bias = grid.corner_of(detector.compute_box_bias(own // grid.patch, own // grid.patch))
+            side = own // grid.patch
+            bias = grid.corner_of(detector.compute_box_bias(side, side).double().sigmoid()).logit().float()
             extents = extents * own / torch.tensor(grid.window[::-1])
+            origins = origins + grid.drift(side).repeat(views, 1) * extents
         self.box_bias = nn.Buffer(bias.repeat(views, 1), persistent=False)
+        self.origins = nn.Buffer(origins.clone(), persistent=False)
         self.extents = nn.Buffer(extents, persistent=False)
         self.tiled = nn.Buffer((torch.arange(len(frames)) >= self.cells).float()[:, None], persistent=False)
         # Per patch, the box that its own must stay inside. The image's own edges set no limit.
@@ -153,8 +156,7 @@ class OwlHead(Head):
     def _pretrained_heads(self, patches: Tensor, rows: Tensor | None = None) -> Features:
         """What OWL's own layers make of `patches` [..., R, D], or of those `rows` of them. Always in float32."""
         corner, extent, bias, tiled = (
-            each if rows is None else each[rows]
-            for each in (self.frames[:, :2], self.extents, self.box_bias, self.tiled)
+            each if rows is None else each[rows] for each in (self.origins, self.extents, self.box_bias, self.tiled)
         )
         class_head, box_head = self.class_head, self.box_head
         with torch.autocast(patches.device.type, enabled=False):

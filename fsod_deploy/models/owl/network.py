@@ -15,6 +15,7 @@ from .classifier import Classifier
 from .family import OwlSpec
 from .grid import Grid
 from .head import OwlHead
+from .plan import reach_of
 from .pretrained import Pretrained
 from .pruning import pruned
 from .sublayers import from_text, sublayers_of
@@ -39,8 +40,8 @@ class Owl(Network):
                 f"--size {window.height}x{window.width} does not suit {spec.model}. Use multiples of {variant.patch}."
             )
         cropped = spec.positions == "cropped"
-        if cropped and max(window) > own:
-            raise FsodError(f"Cropped positions reach {own} pixels a side. Give a smaller --size, or resample them.")
+        if cropped and max(window) > (reach := reach_of(own // variant.patch) * variant.patch):
+            raise FsodError(f"Cropped positions reach {reach} pixels a side. Give a smaller --size, or resample them.")
         grid = Grid(window, variant.patch, Size(spec.tile_rows, spec.tile_columns))
         self.spec, self.own_side = spec, own
         self.base = pretrained.base

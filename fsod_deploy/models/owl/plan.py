@@ -12,6 +12,12 @@ _WORTH_TRYING = 0.85  # of the model's own canvas
 _SMALL, _SHARE_OF_SMALL = 2.0, 0.25
 _TINY, _LARGE = 1.0, 3.0
 _WIDE = 1.5
+_UNDISTORTED = 0.78  # with this share of the patches in their own shape, wide images do as well as squashed to a square
+
+
+def reach_of(side: int) -> int:
+    """How many patches a side of the model's own can be stretched over, with cropped positions."""
+    return side + side // 6
 
 
 def plan(survey: Survey) -> Plan:
@@ -31,7 +37,7 @@ def plan(survey: Survey) -> Plan:
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
         return Plan({}, "the model knows such objects, and they are large")
     tiles = "2x2"
-    if share_under(_TINY) >= _SHARE_OF_SMALL and max(survey.aspect, 1 / survey.aspect) >= _WIDE:
+    if share_under(_TINY) >= _SHARE_OF_SMALL and _is_wide(survey):
         tiles = "2x3" if survey.aspect > 1 else "3x2"
     return Plan({"tiles": tiles, "max_unlabelled": 0}, f"{small:.0%} of the objects are under {_SMALL:g} patches wide")
 
@@ -41,21 +47,26 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     patch = VARIANTS[survey.model].patch
     side = (survey.own_side or min(survey.window)) // patch
 
-    def canvas(cells: float) -> tuple[int, int]:
+    def canvas(cells: float, longest: int) -> tuple[int, int]:
         height, width = survey.canvas(cells, patch)
-        return min(height, side * patch), min(width, side * patch)
+        return min(height, longest * patch), min(width, longest * patch)
 
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)
     if survey.unfamiliar and wanted <= side**2:
-        height, width = canvas(share * wanted)
+        height, width = canvas(share * wanted, side)
         settings, reason = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
         return [Plan(settings | {"positions": "cropped"}, reason)]
-    # Small objects lose more AP to a smaller canvas than to a smaller encoder, so only a latency limit shrinks theirs.
+    # Small objects lose more AP to a smaller canvas than to a smaller encoder, unless a square distorts them.
     wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
-    height, width = canvas(share * min(wanted, side**2))
-    if (share == 1 and wanted > side**2) or height * width > _WORTH_TRYING * (side * patch) ** 2:
+    most, longest = (_UNDISTORTED * side**2, reach_of(side)) if _is_wide(survey) else (side**2, side)
+    height, width = canvas(share * min(wanted, most), longest)
+    if (share == 1 and min(wanted, most) == side**2) or height * width > _WORTH_TRYING * (side * patch) ** 2:
         return []
     return [Plan({"size": f"{height}x{width}", "positions": "cropped"}, "that suits the images and their objects")]
+
+
+def _is_wide(survey: Survey) -> bool:
+    return max(survey.aspect, 1 / survey.aspect) >= _WIDE
 
 
 def _adapted(height: int, width: int, patch: int, patch_passes: float) -> Plan:

@@ -1,6 +1,6 @@
 """Trying the full model, the family's plans and the cuts of each, and keeping the best."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -38,31 +38,37 @@ class _Contest:
     def chosen(self) -> Point | None:
         return best_of(self.points, self.context.job.recipe.max_latency)
 
-    def enter(self, name: str, trial: Trial, *, cuts: bool = True) -> None:
-        found = trial.detections()
-        self._time(trial, name, score(trial.held_out.labels, found).ap)
+    def enter(self, name: str, trial: Trial) -> Point:
+        return self._time(trial, Point(name, score(trial.held_out.labels, trial.detections).ap, 0, 0))
+
+    def enter_cuts(self, uncut: Point, trial: Trial) -> None:
+        """Without a limit, none that cannot be chosen: of a canvas that has lost, or beyond one that disagrees."""
+        job, full = self.context.job, self.points[0]
         # Fully labelled images need no help, and a cut whose trunk is trained again need not repeat anything yet.
         by_agreement = not (trial.staged or trial.held_out.validation)
-        job = self.context.job
-        lost = by_agreement and not job.recipe.max_latency and not self.points[-1].keeps(self.points[0].ap)
-        for left, cut in trial.cuts(job.unlabelled) if cuts and not lost else ():
-            own, title = cut.detections(), f"{name.removeprefix('the full model, ')}, {left}"
-            self._time(
-                cut, title, score(trial.held_out.labels, own).ap, agreement(found, own) if by_agreement else None
-            )
+        if by_agreement and not job.recipe.max_latency and not uncut.keeps(full.ap):
+            return
+        for left, cut in trial.cuts(job.unlabelled):
+            name = f"{uncut.name.removeprefix('the full model, ')}, {left}"
+            agreed = agreement(trial.detections, cut.detections) if by_agreement else None
+            point = Point(name, score(cut.held_out.labels, cut.detections).ap, 0, 0, agreed, uncut is not full)
+            if self._time(cut, point).disagrees and not job.recipe.max_latency:
+                return
 
-    def _time(self, trial: Trial, name: str, ap: float, agreed: float | None = None) -> None:
+    def _time(self, trial: Trial, point: Point) -> Point:
         trainer = trial.trainer
         images = [sample.path for sample in trainer.shots.samples[:_TIMED_IMAGES]]
         milliseconds, self.timed_on = trainer.comm.on_main(
             lambda: self.timer(trainer.network, trainer.decoding, trainer.recipe.candidates, images)
         )
         cost = gigaflops(trainer.network, trainer.shots.samples[0])
-        self.points.append(Point(name, ap, milliseconds, cost, agreed))
-        agreeing = "" if agreed is None else f" Agreement {agreed:.0%}."
-        log.info("%s: %.0f ms, and a held-out AP of %.1f.%s", name[0].upper() + name[1:], milliseconds, ap, agreeing)
-        if self.chosen is self.points[-1]:
+        self.points.append(point := point._replace(milliseconds=milliseconds, gigaflops=cost))
+        title = point.name[0].upper() + point.name[1:]
+        agreeing = "" if point.agreement is None else f" Agreement {point.agreement:.0%}."
+        log.info("%s: %.0f ms, and a held-out AP of %.1f.%s", title, milliseconds, point.ap, agreeing)
+        if self.chosen is point:
             self.best = trial
+        return point
 
 
 @preliminary()
@@ -80,18 +86,21 @@ def fastest(context: Context) -> Trial:
     if not ready.trainer.recipe.trains_trunk:
         ready = replace(ready, labels=completed_labels(context, ready))
     full = trial_of(context, ready, held_out)
-    contest.enter(f"the full model, {_canvas(full)}", full, cuts=bool(full.staged) or not trains_trunk)
+    whole = contest.enter(f"the full model, {_canvas(full)}", full)
 
-    def further() -> Iterator[Plan]:
-        yield from plans
-        share = 1.0
-        while limit and not contest.chosen and share > _LEAST_SHARE and "size" not in settings:
-            share = max(share * _MARGIN * limit / min(point.milliseconds for point in contest.points), _LEAST_SHARE)
-            yield from family.fast_plans(survey, share)
+    def enter(some: Iterable[Plan]) -> None:
+        for plan in some:
+            trial = trial_of(context, on_labels_of(context, under(plan, settings), full.ready), held_out)
+            name = _canvas(trial) + " with adapters" * trial.trainer.recipe.adapts
+            contest.enter_cuts(contest.enter(name, trial), trial)
 
-    for plan in further():
-        trial = trial_of(context, on_labels_of(context, under(plan, settings), full.ready), held_out)
-        contest.enter(_canvas(trial) + " with adapters" * trial.trainer.recipe.adapts, trial)
+    enter(plans)
+    if contest.chosen is whole or full.staged or (limit and not trains_trunk):
+        contest.enter_cuts(whole, full)
+    share = 1.0
+    while limit and not contest.chosen and share > _LEAST_SHARE and "size" not in settings:
+        share = max(share * _MARGIN * limit / min(point.milliseconds for point in contest.points), _LEAST_SHARE)
+        enter(family.fast_plans(survey, share))
     if not (chosen := contest.chosen) or not (best := contest.best):
         raise too_slow(contest.points, limit or 0, contest.timed_on)
     figures = {

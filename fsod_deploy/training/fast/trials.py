@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 import numpy as np
@@ -50,6 +50,7 @@ class Trial:
     def trainer(self) -> Trainer:
         return self.ready.trainer
 
+    @cached_property
     def detections(self) -> list[Detections]:
         pairs = zip(self.states, map(self.held_out.samples, self.held_out.folds), strict=True)
         return list(chain.from_iterable(self.trainer.detect(*pair) for pair in pairs))

@@ -82,5 +82,19 @@ def test_a_cropped_canvas_has_the_positions_and_boxes_of_that_corner(tiny_owl):
         cropped.head({"patches": patches[:, rows]}).boxes, own.head({"patches": patches}).boxes[:, rows]
     )
     assert all(key(cropped) != key(resampled) for key in (trunk_key, first_trunk_key))
-    with pytest.raises(FsodError, match="reach 192 pixels"):
-        build_network(replace(SPEC, height=224, width=64, positions="cropped"), tiny_owl)
+    with pytest.raises(FsodError, match="reach 224 pixels"):
+        build_network(replace(SPEC, height=256, width=64, positions="cropped"), tiny_owl)
+
+
+@pytest.mark.parametrize(("height", "width"), [(64, 224), (224, 96)])
+def test_on_a_stretched_side_a_box_still_begins_at_its_own_patch(tiny_owl, height, width):
+    own, stretched = (
+        build_network(spec, tiny_owl) for spec in (SPEC, replace(SPEC, height=height, width=width, positions="cropped"))
+    )
+    stretched.head.box_head.dense2.weight.zero_()
+    stretched.head.box_head.dense2.bias.zero_()
+    corners = 32.0 * torch.cartesian_prod(torch.arange(height // 32), torch.arange(width // 32)).flip(1)
+    boxes = stretched.head({"patches": torch.randn(1, len(corners), 16)}).boxes[0]
+    torch.testing.assert_close(boxes, torch.cat([corners + 16, corners + 48], dim=1), atol=0.1, rtol=0)
+    last = 1 + 6 + 5 if width > height else 1 + 5 * 6 + 2
+    assert torch.equal(stretched.trunk.positions[0, [1, -1]], own.trunk.positions[0, [1, last]])
