@@ -130,7 +130,8 @@ def _cut(folder, base, held_out):
             "fallback": None,
             "negatives": "pseudo",
             "steps": 2,
-            "size": "192x192",
+            "size": "128x224",
+            "positions": "cropped",
             "val": held_out,
         }
         fsod_deploy.finetune(folder / "split.json", folder / "run", model="owlvit-b32", weights=base, **settings)

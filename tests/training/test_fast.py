@@ -139,11 +139,11 @@ def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
 
 @pytest.mark.parametrize(
     ("keeping", "least", "own"),
-    [("192x192", 0, "ynyyy"), ("192x192", 2, "yny"), ("x", 0, "ynnnn")],
-    ids=["the canvas loses", "and the first cut disagrees", "the canvas holds"],
+    [("192x192", 0, "ynyyy"), ("192x192", 2, "yny"), ("x", 0, "ynnnn"), ("x", 2, "ynny")],
+    ids=["the canvas loses", "and the first cut disagrees", "the canvas holds", "and none of its cuts does"],
 )
-def test_only_what_can_still_be_chosen_is_cut(train, counted, monkeypatch, keeping, least, own):
-    monkeypatch.setattr(Point, "keeps", lambda point, _: keeping in point.name)
+def test_cutting_stops_where_there_is_little_left_to_win(train, counted, monkeypatch, keeping, least, own):
+    monkeypatch.setattr(Point, "keeps", lambda point, _: keeping in point.name and not point.disagrees)
     monkeypatch.setattr(points, "_LEAST_AGREEMENTS", (least, least))
     monkeypatch.setattr("fsod_deploy.models.owl.plan._FEWEST_PATCHES", 9)
     monkeypatch.setattr("fsod_deploy.models.owl.plan._LARGE", 0.1)

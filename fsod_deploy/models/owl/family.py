@@ -34,6 +34,7 @@ class OwlSpec(NetworkSpec):
     kept_units: tuple[Annotated[str, Predicate(_is_hexadecimal)], ...] = ()
     # The share of the patches that go through the later blocks as they are. The rest are merged into a few.
     unmerged_share: Annotated[float, Interval(gt=0, le=1)] = 1
+    merging_scheme: Literal[1, 2] = 1
 
     def for_another_trunk(self) -> Self:
         return replace(self, unmerged_share=1)
@@ -50,6 +51,7 @@ class OwlSpec(NetworkSpec):
         """Those at their defaults are left out where release 0.1's keys lack them."""
         cropped = {"positions": self.positions} if self.positions == "cropped" else {}
         merged = {"unmerged_share": self.unmerged_share} if self.unmerged_share < 1 else {}
+        merged |= {"merging_scheme": self.merging_scheme} if merged and self.merging_scheme > 1 else {}
         return {"tiles": (self.tile_rows, self.tile_columns), **cropped, **merged}
 
 

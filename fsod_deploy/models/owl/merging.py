@@ -5,20 +5,33 @@ each takes the change that its means have undergone. Attention is proportional: 
 The weights are soft, and the means begin at fixed places, so that an export's rounding cannot regroup them.
 """
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...data import Size
 
-_CELL = Size(3, 3)  # patches that begin as one mean
 _SHARPNESS = 20.0  # per unit of cosine
 _TRACE = 1e-3  # the weight of a token that stays, so that no mean begins empty
 # One token in so many stays for its length alone. The encoder keeps what it knows of the whole image in those.
 _LONGEST = 24
 _AHEAD = 100.0  # of any probe's value
 _LEAST_SIZE = 0.05  # of a mean, in tokens
+
+
+class Scheme(NamedTuple):
+    start: float  # the share of the blocks that come first. Too early, tokens do not tell objects from background.
+    cell: Size  # patches that begin as one mean
+    proportional: bool
+
+    def sublayers_before(self, blocks: int) -> int:
+        return 2 * max(round(self.start * blocks), 1)
+
+
+# By the number that a run stores. New cuts take the latest.
+SCHEMES = {1: Scheme(1 / 3, Size(2, 3), proportional=False), 2: Scheme(5 / 12, Size(3, 3), proportional=True)}
+LATEST_SCHEME: Final = 2
 
 
 class Grouping(NamedTuple):
@@ -50,9 +63,10 @@ class Grouping(NamedTuple):
 class Merger(nn.Module):
     """`share` of the patches stay."""
 
-    def __init__(self, cells: Size, depth: int, share: float, beside: Tensor) -> None:
+    def __init__(self, cells: Size, depth: int, share: float, scheme: Scheme, beside: Tensor) -> None:
         super().__init__()
-        rows, columns = (torch.arange(side) // step for side, step in zip(cells, _CELL, strict=True))
+        self.scheme = scheme
+        rows, columns = (torch.arange(side) // step for side, step in zip(cells, scheme.cell, strict=True))
         homes = nn.functional.one_hot((rows[:, None] * (columns[-1] + 1) + columns).flatten())
         self.homes = nn.Buffer(nn.functional.pad(homes.T, (1, 0)).to(beside), persistent=False)  # [M, L]
         self.first = nn.Buffer(3 * _AHEAD * torch.eye(1, 1 + len(homes)).to(beside), persistent=False)

@@ -15,6 +15,7 @@ from .classifier import Classifier
 from .family import OwlSpec
 from .grid import Grid
 from .head import OwlHead
+from .merging import SCHEMES
 from .plan import reach_of
 from .pretrained import Pretrained
 from .pruning import pruned
@@ -75,7 +76,7 @@ class Owl(Network):
         for sublayer, units in zip(sublayers, kept, strict=False):
             sublayer.keep(units)
         if self.spec.unmerged_share < 1:
-            self.trunk.merge_background(self.spec.unmerged_share)
+            self.trunk.merge_background(self.spec.unmerged_share, SCHEMES[self.spec.merging_scheme])
 
     def cuts(self, images: Sequence[tuple[Tensor, Tensor]], trained: Trained) -> Iterator[Cut]:
         return pruned(self, images, trained)

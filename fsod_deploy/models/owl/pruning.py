@@ -17,7 +17,7 @@ from ...progress import track
 from ..interface import Cut, Trained
 from ..sensitivity import random_projection
 from ..spec import MAX_TOP_K
-from .merging import normalised
+from .merging import LATEST_SCHEME, SCHEMES, normalised
 from .sublayers import Sublayer, as_text, from_text, sublayers_of
 
 if TYPE_CHECKING:
@@ -116,13 +116,14 @@ def _fitted(network: "Owl", kept: Sequence[Tensor], traced: _Traced) -> "Owl":
 @torch.no_grad()
 def _merging(network: "Owl", unmerged_share: float, traced: _Traced) -> "Owl":
     """Its probe ranks a patch high if it will answer for an object, or if other patches' answers depend on it."""
-    twin, length, last = copy.deepcopy(network), network.trunk.length, network.trunk.before_merging - 1
+    twin, length, scheme = copy.deepcopy(network), network.trunk.length, SCHEMES[LATEST_SCHEME]
+    last = scheme.sublayers_before(len(network.trunk.vision.encoder.layers)) - 1
     patches = torch.cat(list(map(normalised, traced.outputs[last]))).unflatten(0, (-1, length))[:, 1:].flatten(0, 1)
     signs = torch.cat(traced.scores).reshape(-1, length - 1), torch.cat(traced.weights[last]).reshape(-1, length)[:, 1:]
     wanted = torch.stack([(each.argsort().argsort() / length) ** 3 for each in signs]).mean(dim=0).reshape(-1, 1)
     probe, _ = _ridge(patches, wanted, torch.full_like(wanted, 1 / len(wanted)))
-    twin.trunk.merge_background(unmerged_share).probe.copy_(probe[0])
-    twin.spec = replace(network.spec, unmerged_share=unmerged_share)
+    twin.trunk.merge_background(unmerged_share, scheme).probe.copy_(probe[0])
+    twin.spec = replace(network.spec, unmerged_share=unmerged_share, merging_scheme=LATEST_SCHEME)
     return twin
 
 

@@ -9,10 +9,8 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ..interface import Features, Form, Trunk
 from .grid import Grid
-from .merging import Merger
+from .merging import Merger, Scheme
 from .sublayers import Sublayer, sublayers_of
-
-_UNMERGED_BLOCKS = 5 / 12  # earlier, the tokens do not yet tell objects from background
 
 
 class OwlTrunk(Trunk):
@@ -35,7 +33,6 @@ class OwlTrunk(Trunk):
             positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
         self.positions = nn.Buffer(positions.detach(), persistent=False)
         self.merger: Merger | None = None
-        self.before_merging = 2 * max(round(_UNMERGED_BLOCKS * len(vision.encoder.layers)), 1)  # sublayers
         self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
 
     @torch.no_grad()
@@ -64,13 +61,15 @@ class OwlTrunk(Trunk):
         sublayers, tokens = sublayers_of(self.vision), self.embed(pixels)
         if not self.merger:
             return self.merge(self._through(sublayers, tokens, self.length))
-        tokens = self._through(sublayers[: self.before_merging], tokens, self.length)
+        scheme, length = self.merger.scheme, self.merger.length
+        before = scheme.sublayers_before(len(self.vision.encoder.layers))
+        tokens = self._through(sublayers[:before], tokens, self.length)
         grouping = self.merger(tokens)
         fewer = grouping.merged(tokens)
-        bias, length = grouping.log_sizes[:, None, None], self.merger.length
+        bias = grouping.log_sizes[:, None, None]
         if self.form == "onnx_cpu":  # its kernel takes a row for each query
             bias = bias.expand(-1, 1, length, length)
-        change = self._through(sublayers[self.before_merging :], fewer, length, bias) - fewer
+        change = self._through(sublayers[before:], fewer, length, bias if scheme.proportional else None) - fewer
         return self.merge(grouping.unmerged(tokens, change))
 
     def _through(
@@ -80,9 +79,9 @@ class OwlTrunk(Trunk):
             tokens = tokens + sublayer.output(sublayer.hidden(tokens, length, self.form, bias))
         return tokens
 
-    def merge_background(self, unmerged_share: float) -> Merger:
+    def merge_background(self, unmerged_share: float, scheme: Scheme) -> Merger:
         """The probe is zero, until it is fitted or loaded."""
-        self.merger = Merger(self.grid.cells, self.vision.config.hidden_size, unmerged_share, self.positions)
+        self.merger = Merger(self.grid.cells, self.vision.config.hidden_size, unmerged_share, scheme, self.positions)
         return self.merger
 
     def embed(self, pixels: Tensor) -> Tensor:

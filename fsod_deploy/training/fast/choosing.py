@@ -95,7 +95,9 @@ def fastest(context: Context) -> Trial:
             contest.enter_cuts(contest.enter(name, trial), trial)
 
     enter(plans)
-    if contest.chosen is whole or full.staged or (limit and not trains_trunk):
+    # A cut that agrees with a smaller canvas leaves little for those of the full model to win, and so do adapters.
+    settled = trains_trunk or (not limit and contest.chosen and contest.chosen.agreement is not None)
+    if contest.chosen is whole or full.staged or not settled:
         contest.enter_cuts(whole, full)
     share = 1.0
     while limit and not contest.chosen and share > _LEAST_SHARE and "size" not in settings:

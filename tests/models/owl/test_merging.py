@@ -17,13 +17,13 @@ from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.identity import first_trunk_key, trunk_key
 from fsod_deploy.models.owl import pruning
-from fsod_deploy.models.owl.merging import Merger, normalised
+from fsod_deploy.models.owl.merging import SCHEMES, Merger, Scheme, normalised
 from fsod_deploy.runtime.onnx_session import OnnxSession
 from tests.models.owl.test_pruning import SPEC, distance, images, lively
 
 
 def merger_of(cells, share):
-    merger = Merger(cells, 8, share, torch.zeros(()))
+    merger = Merger(cells, 8, share, SCHEMES[2], torch.zeros(()))
     merger.probe[0] = 1
     return merger
 
@@ -59,14 +59,15 @@ def test_objects_and_long_tokens_stay_and_two_backgrounds_are_not_mixed():
 
 @pytest.mark.parametrize("form", ["eager", "onnx"])
 @torch.no_grad()
-def test_merging_tokens_that_are_equal_changes_nothing(tiny_owl, form):
+def test_merging_tokens_that_are_equal_changes_nothing(tiny_owl, form, monkeypatch):
+    monkeypatch.setattr(Scheme, "sublayers_before", lambda *_: 0)
     trunk = lively(SPEC, tiny_owl).trunk.in_form(form)
     kinds = torch.tensor([0, 3, 4] + [1] * 16 + [2] * 18)
     tokens = torch.randn(5, trunk.positions.shape[2], generator=torch.Generator().manual_seed(0))
     tokens[3:] *= torch.tensor([[3], [4]])
-    trunk.embed, trunk.before_merging = lambda _: tokens[kinds], 0
+    trunk.embed = lambda _: tokens[kinds]
     whole = trunk(None, None)["patches"]
-    trunk.merge_background(2 / 36).probe.copy_(normalised(tokens[3:]).sum(dim=0))
+    trunk.merge_background(2 / 36, SCHEMES[2]).probe.copy_(normalised(tokens[3:]).sum(dim=0))
     torch.testing.assert_close(trunk(None, None)["patches"], whole, atol=1e-3, rtol=0)
 
 
@@ -83,9 +84,10 @@ def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl)
     again.load_state_dict({name: cut.state_dict()[name] for name in cut.task_tensors()}, strict=False)
     (new,) = images(1, 1)
     assert distance(cut, again, new) == 0 < distance(cut, plain, new)
-    deeper = build_network(replace(cut.spec, unmerged_share=0.2), tiny_owl)
-    deeper.load_state_dict(cut.state_dict())
-    assert all(key(deeper) != key(cut) for key in (trunk_key, first_trunk_key))
+    for change in ({"unmerged_share": 0.2}, {"merging_scheme": 1}):
+        other = build_network(replace(cut.spec, **change), tiny_owl)
+        other.load_state_dict(cut.state_dict())
+        assert all(key(other) != key(cut) for key in (trunk_key, first_trunk_key))
     assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.43, 0.3]
 
 

@@ -43,10 +43,12 @@ def test_a_set_of_units_comes_back_from_its_text(units):
     assert from_text(as_text(units)).tolist() == sorted(units)
 
 
-def test_cuts_do_ever_less_work_and_fitting_wins_back_much_on_new_images(tiny_owl):
+@pytest.mark.parametrize("bf16", [False, True])
+def test_cuts_do_ever_less_work_and_fitting_wins_back_much_on_new_images(tiny_owl, bf16):
     network, (new,) = lively(SPEC, tiny_owl), images(1, 1)
     before = network.trunk(*new)["patches"]
-    cuts = [cut.network for cut in network.cuts(images(12, 0), nullcontext)]
+    with torch.autocast("cpu", torch.bfloat16, bf16, cache_enabled=False):
+        cuts = [cut.network for cut in network.cuts(images(12, 0), nullcontext)]
     works = [sum(s.units * s.work_per_unit(37) for s in sublayers_of(one.trunk.vision)) for one in (network, *cuts)]
     assert [work / works[0] for work in works[1:]] == pytest.approx([0.8, 0.65, 0.5], abs=0.12)
     unfitted = lively(SPEC, tiny_owl)
