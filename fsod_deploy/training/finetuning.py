@@ -93,6 +93,7 @@ def _fit(context: Context, ready: Ready, trial: Trial | None) -> tuple[Trainer, 
     trainer, labels, validation = ready.trainer, ready.labels, context.job.validation
     if trial and trial.staged:
         return trainer, last_stage(trainer, trial.staged, validation), labels
+    trainer = trial.uncut if trial and trial.uncut else trainer
     if trainer.recipe.trains_trunk and trainer.recipe.negatives == "completed":
         return trainer, *train_in_stages(trainer, labels, context.naming_crops, validation)
     if not trainer.recipe.trains_trunk:
@@ -104,6 +105,8 @@ def _fit(context: Context, ready: Ready, trial: Trial | None) -> tuple[Trainer, 
     if trainer.recipe.self_distillation:
         trainer = as_student(trainer, labels)
     fit, start = partial(trainer.fit, labels), state_of(trainer.network)
+    if trial and trial.uncut:  # the head is scored where it will be served
+        trainer = replace(trainer, start=ready.trainer.start)
     return (
         trainer,
         train_and_select(

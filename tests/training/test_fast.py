@@ -12,7 +12,7 @@ from fsod_deploy.models.catalog import family_of
 from fsod_deploy.models.survey import Survey
 from fsod_deploy.runtime import Detections
 from fsod_deploy.training import search, self_training
-from fsod_deploy.training.fast import points, trials
+from fsod_deploy.training.fast import choosing, points, trials
 from fsod_deploy.training.fast.agreement import agreement
 from fsod_deploy.training.fast.points import Point, best_of, verdict
 from fsod_deploy.training.preparation import under
@@ -42,6 +42,14 @@ def test_it_takes_the_fastest_that_keeps_the_ap_or_the_best_that_meets_a_limit(l
 )
 def test_a_frozen_trunks_cut_is_judged_by_its_agreement_unless_an_ap_is_plainly_lost(ap, agreeing, other, taken):
     assert (best_of([POINTS[0], Point("cut", ap, 50, 0, agreeing, other)], None).name == "cut") == taken
+
+
+@pytest.mark.parametrize(
+    ("aspect", "size", "ap", "taken"), [(1.78, 0.03, 46, True), (1.78, 0.03, 44, False), (1.78, 0.3, 46, False)]
+)
+def test_only_a_gross_loss_rules_out_a_canvas_that_keeps_the_detail_of_wide_images(aspect, size, ap, taken):
+    (plan,) = family_of("owlvit-b32").fast_plans(Survey("owlvit-b32", aspect, [size] * 9, (768, 768), 20, 23), 1)
+    assert Point("canvas", ap, 50, 0, keeps_detail=plan.keeps_detail).keeps(50) == taken
 
 
 def found(*rows):
@@ -150,6 +158,25 @@ def test_cutting_stops_where_there_is_little_left_to_win(train, counted, monkeyp
     monkeypatch.setattr(Survey, "unfamiliar", False)
     names = [cut["name"] for cut in train(cut=True, steps=2).metrics["cuts"]]
     assert ["192x192" in name for name in names] == [letter == "y" for letter in own]
+
+
+@pytest.mark.parametrize("least", [0, 2])
+def test_a_head_learns_on_the_uncut_trunk_if_the_cut_agrees_and_is_scored_on_the_cut(
+    train, counted, monkeypatch, least
+):
+    monkeypatch.setattr(points, "_LEAST_AGREEMENTS", (least, least))
+    on_cut = {}
+    for name in ("fit", "detect"):
+
+        def spy(trainer, *given, name=name, real=getattr(Trainer, name), **named):  # noqa: B008
+            on_cut[name] = trainer.network.spec.is_cut
+            return real(trainer, *given, **named)
+
+        monkeypatch.setattr(Trainer, name, spy)
+    monkeypatch.setattr(choosing, "best_of", lambda some, _: some[-1])
+    run = train(cut=True, steps=2, size="192x192")
+    assert on_cut == {"fit": bool(least), "detect": True}
+    assert stored(run, "run")["network"]["kept_units"]
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(train, counted, tmp_path):

@@ -62,7 +62,8 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     height, width = canvas(share * min(wanted, most), longest)
     if (share == 1 and min(wanted, most) == side**2) or height * width > _WORTH_TRYING * (side * patch) ** 2:
         return []
-    return [Plan({"size": f"{height}x{width}", "positions": "cropped"}, "that suits the images and their objects")]
+    settings = {"size": f"{height}x{width}", "positions": "cropped"}
+    return [Plan(settings, "that suits the images and their objects", keeps_detail=share == 1 and wanted >= most)]
 
 
 def _is_wide(survey: Survey) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # By the share of the encoder's work that stays: the shares of the patches that are not merged.
 _CUTS: dict[float, tuple[float, ...]] = {0.8: (1,), 0.65: (1,), 0.5: (1,)}
-_MERGING_CUTS: dict[float, tuple[float, ...]] = {0.92: (1, 0.43), 0.75: (0.3,)}
+_MERGING_CUTS: dict[float, tuple[float, ...]] = {0.92: (1, 0.5), 0.75: (0.3,)}
 _LEAST_TO_MERGE = 300  # tokens of a view
 _MOST_TOKENS = 20_000  # each takes 40 KB
 _RIDGE = 0.05

@@ -38,8 +38,9 @@ class _Contest:
     def chosen(self) -> Point | None:
         return best_of(self.points, self.context.job.recipe.max_latency)
 
-    def enter(self, name: str, trial: Trial) -> Point:
-        return self._time(trial, Point(name, score(trial.held_out.labels, trial.detections).ap, 0, 0))
+    def enter(self, name: str, trial: Trial, *, keeps_detail: bool = False) -> Point:
+        ap = score(trial.held_out.labels, trial.detections).ap
+        return self._time(trial, Point(name, ap, 0, 0, keeps_detail=keeps_detail and not trial.held_out.validation))
 
     def enter_cuts(self, uncut: Point, trial: Trial) -> None:
         """Without a limit, none that cannot be chosen: of a canvas that has lost, or beyond one that disagrees."""
@@ -52,6 +53,8 @@ class _Contest:
             name = f"{uncut.name.removeprefix('the full model, ')}, {left}"
             agreed = agreement(trial.detections, cut.detections) if by_agreement else None
             point = Point(name, score(cut.held_out.labels, cut.detections).ap, 0, 0, agreed, uncut is not full)
+            if by_agreement and not point.disagrees and cut.trainer.network.spec.is_cut:
+                cut = replace(cut, uncut=trial.trainer)
             if self._time(cut, point).disagrees and not job.recipe.max_latency:
                 return
 
@@ -92,7 +95,7 @@ def fastest(context: Context) -> Trial:
         for plan in some:
             trial = trial_of(context, on_labels_of(context, under(plan, settings), full.ready), held_out)
             name = _canvas(trial) + " with adapters" * trial.trainer.recipe.adapts
-            contest.enter_cuts(contest.enter(name, trial), trial)
+            contest.enter_cuts(contest.enter(name, trial, keeps_detail=plan.keeps_detail), trial)
 
     enter(plans)
     # A cut that agrees with a smaller canvas leaves little for those of the full model to win, and so do adapters.

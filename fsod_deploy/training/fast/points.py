@@ -8,8 +8,8 @@ from ...runtime import Decoding
 
 # A cut is scored before it is trained again, so it may lie this share under the full model's AP.
 _TOLERANCE = 0.03
-# A few dozen boxes cannot show a loss of a tenth, so a frozen trunk's cut is judged by its agreement, and its AP only
-# has to stay within this share.
+# A few dozen boxes cannot show a loss of a tenth. So the AP only has to stay within this share where there is other
+# evidence: the agreement of a frozen trunk's cut, or a canvas that keeps the images' detail.
 _GROSS_LOSS = 0.1
 # On the full model's canvas, and on another one, whose own loss adds to the cut's.
 _LEAST_AGREEMENTS = 0.8, 0.9
@@ -27,15 +27,15 @@ class Point(NamedTuple):
     # For a cut of a frozen trunk: how closely it repeats the network that it was cut from.
     agreement: float | None = None
     other_canvas: bool = False
+    keeps_detail: bool = False
 
     @property
     def disagrees(self) -> bool:
         return self.agreement is not None and self.agreement < _LEAST_AGREEMENTS[self.other_canvas]
 
     def keeps(self, full_ap: float) -> bool:
-        if self.agreement is None:
-            return self.ap >= (1 - _TOLERANCE) * full_ap
-        return not self.disagrees and self.ap >= (1 - _GROSS_LOSS) * full_ap
+        loss = _GROSS_LOSS if self.keeps_detail or self.agreement is not None else _TOLERANCE
+        return not self.disagrees and self.ap >= (1 - loss) * full_ap
 
 
 def best_of(points: Sequence[Point], max_latency: float | None) -> Point | None:

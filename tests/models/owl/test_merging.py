@@ -79,7 +79,7 @@ def cuts(tiny_owl, monkeypatch):
 
 def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl):
     (_, plain), (name, cut), _ = cuts(SPEC, images(4, 0))
-    assert name == "92% of the encoder, 57% merged"
+    assert name == "92% of the encoder, 50% merged"
     again = build_network(cut.spec, tiny_owl)
     again.load_state_dict({name: cut.state_dict()[name] for name in cut.task_tensors()}, strict=False)
     (new,) = images(1, 1)
@@ -88,7 +88,7 @@ def test_a_merging_cut_is_built_again_and_has_a_trunk_of_its_own(cuts, tiny_owl)
         other = build_network(replace(cut.spec, **change), tiny_owl)
         other.load_state_dict(cut.state_dict())
         assert all(key(other) != key(cut) for key in (trunk_key, first_trunk_key))
-    assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.43, 0.3]
+    assert [one.network.spec.unmerged_share for one in cut.cuts(images(2, 0), nullcontext)] == [0.5, 0.3]
 
 
 def test_a_trunk_that_is_trained_again_is_not_merged(cuts, tiny_owl):
