@@ -31,7 +31,7 @@ def plan(survey: Survey) -> Plan:
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)  # the usual object then fills one
     if survey.unfamiliar and wanted <= own:
         canvas = survey.canvas(wanted, patch)
-        settings, reason = _adapted(*canvas, patch, _PATCH_PASSES)
+        settings, reason, _ = _adapted(*canvas, patch, _PATCH_PASSES)
         too_wide = survey.own_side and max(canvas) > survey.own_side  # for the cropped positions of an earlier run
         return Plan(settings | ({"positions": "resampled"} if too_wide else {}), reason)
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
@@ -54,7 +54,7 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)
     if survey.unfamiliar and wanted <= side**2:
         height, width = canvas(share * wanted, side)
-        settings, reason = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
+        settings, reason, _ = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
         return [Plan(settings | {"positions": "cropped"}, reason)]
     # Small objects lose more AP to a smaller canvas than to a smaller encoder, unless a square distorts them.
     wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
