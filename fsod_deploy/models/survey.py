@@ -42,4 +42,4 @@ class Survey:
 class Plan(NamedTuple):
     settings: dict[str, Any]  # recipe keys
     reason: str
-    keeps_detail: bool = False  # a smaller canvas that is expected to lose no AP
+    keeps_detail: bool = False  # a smaller canvas that only undoes a distortion

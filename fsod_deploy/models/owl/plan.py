@@ -12,7 +12,7 @@ _WORTH_TRYING = 0.85  # of the model's own canvas
 _SMALL, _SHARE_OF_SMALL = 2.0, 0.25
 _TINY, _LARGE = 1.0, 3.0
 _WIDE = 1.5
-_UNDISTORTED = 0.78  # with this share of the patches in their own shape, wide images do as well as squashed to a square
+_UNDISTORTED = 0.78  # with this share of the patches in their own shape, wide images can do as well as in a square
 
 
 def reach_of(side: int) -> int:
