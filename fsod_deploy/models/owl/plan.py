@@ -31,9 +31,8 @@ def plan(survey: Survey) -> Plan:
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)  # the usual object then fills one
     if survey.unfamiliar and wanted <= own:
         canvas = survey.canvas(wanted, patch)
-        settings, reason, _ = _adapted(*canvas, patch, _PATCH_PASSES)
         too_wide = survey.own_side and max(canvas) > survey.own_side  # for the cropped positions of an earlier run
-        return Plan(settings | ({"positions": "resampled"} if too_wide else {}), reason)
+        return _adapted(*canvas, patch, _PATCH_PASSES, {"positions": "resampled"} if too_wide else {})
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
         return Plan({}, "the model knows such objects, and they are large")
     tiles = "2x2"
@@ -54,8 +53,7 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     wanted = max(1 / survey.median_size**2, _FEWEST_PATCHES)
     if survey.unfamiliar and wanted <= side**2:
         height, width = canvas(share * wanted, side)
-        settings, reason, _ = _adapted(height, width, patch, _FAST_PATCH_PASSES * share)
-        return [Plan(settings | {"positions": "cropped"}, reason)]
+        return [_adapted(height, width, patch, _FAST_PATCH_PASSES * share, {"positions": "cropped"})]
     # Small objects lose more AP to a smaller canvas than to a smaller encoder, unless a square distorts them.
     wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
     most, longest = (_UNDISTORTED * side**2, reach_of(side)) if _is_wide(survey) else (side**2, side)
@@ -70,7 +68,7 @@ def _is_wide(survey: Survey) -> bool:
     return max(survey.aspect, 1 / survey.aspect) >= _WIDE
 
 
-def _adapted(height: int, width: int, patch: int, patch_passes: float) -> Plan:
+def _adapted(height: int, width: int, patch: int, patch_passes: float, more: dict[str, str]) -> Plan:
     steps = round(patch_passes * patch**2 / (height * width) / 2, -1)
-    settings = {"train": ADAPTERS, "size": f"{height}x{width}", "steps": int(steps)}
+    settings = {"train": ADAPTERS, "size": f"{height}x{width}", "steps": int(steps), **more}
     return Plan(settings, "the model does not know these classes, and the objects are large enough for that canvas")

@@ -45,9 +45,8 @@ class Trial:
     held_out: HeldOut
     states: Sequence[State]  # per fold
     staged: Staged | None  # where the trunk is trained: then the network has that state itself
-    uncut: Trainer | None = (
-        None  # of a pruned trunk that agrees with it: the head learns better from its exact features
-    )
+    # Of a pruned trunk that agrees with it: the head learns better from its exact features.
+    uncut: Trainer | None = None
 
     @property
     def trainer(self) -> Trainer:
