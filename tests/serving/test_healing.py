@@ -1,7 +1,10 @@
 """Steps and Triton die, and the server comes back."""
 
+import asyncio
+import socket
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -9,6 +12,10 @@ import urllib3
 
 import fsod_deploy
 from fsod_deploy import Connection
+from fsod_deploy.serving.front.passthrough import pass_on
+from fsod_deploy.serving.front.room import Refusal, Room
+from fsod_deploy.serving.front.triton_http import TritonHttp
+from fsod_deploy.serving.front.upstream import Address
 from tests.export.toy import DECODING, export_toy, halves
 from tests.serving.support import eventually, free_server, under_load
 from tests.serving.test_front import GOOD, count_in, post
@@ -42,6 +49,24 @@ def test_every_request_gets_an_answer_or_a_503_while_things_die_and_tasks_change
                     assert toy.predict(halves()).labels[0] == victim
         assert {answer.status for answer in answers} == {200, 503}
         assert {count_in(answer) for answer in answers if answer.status == 200} == {2}
+
+
+@pytest.mark.parametrize("death_shows", [False, True])
+def test_a_server_is_live_and_not_ready_from_the_moment_that_tritons_port_closes(death_shows):
+    async def nothing():
+        return {"type": "http.request", "body": b"", "more_body": False}
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        upstream = SimpleNamespace(address=Address(*closed.getsockname(), 0, 0), is_whole=lambda: not death_shows)
+
+        def ask(path):
+            scope = {"method": "GET", "path": path, "raw_path": path.encode(), "query_string": b"", "headers": []}
+            return asyncio.run(pass_on(TritonHttp(upstream), Room(1, 1), scope, nothing))
+
+        assert ask("/v2/health/live").status == 200
+        with pytest.raises(Refusal, match="not ready"):
+            ask("/v2/health/ready")
 
 
 def test_a_bare_server_comes_back_on_its_ports_with_the_tasks_that_still_exist(tmp_path):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import fsod_deploy
 from fsod_deploy import FsodError
 from fsod_deploy.export.matching import LIMITS, agreement
+from fsod_deploy.models.owl.merging import SCHEMES
 from fsod_deploy.runs.cuda_graph import CudaGraphRunner
 from fsod_deploy.runs.feature_cache import trunk_inputs
 from fsod_deploy.runtime.preprocessing import preprocess
@@ -53,11 +54,12 @@ def test_it_gives_the_eager_answer_and_no_value_passes_through_the_host(run, wor
     assert detector.network.trunk.form == detector.network.head.form == "eager"
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
 @torch.no_grad()
-def test_merging_tokens_needs_no_value_on_the_host(tiny_run, monkeypatch):
+def test_merging_tokens_needs_no_value_on_the_host(tiny_run, monkeypatch, scheme):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     trunk = fsod_deploy.load(tiny_run, device="cpu").network.trunk
-    trunk.merge_background(0.5)
+    trunk.merge_background(0.5, SCHEMES[scheme])
     trunk, pixels = trunk.to("meta"), torch.zeros(2, 192, 192, 3, dtype=torch.uint8, device="meta")
     with NoTransfers():
         assert trunk(pixels, None)["patches"].shape == (2, 36, 16)

@@ -18,12 +18,20 @@ _NOT_UNDERSTOOD = re.compile(rb"Unable to parse|failed to parse|attempt to acces
 
 
 async def pass_on(triton: TritonHttp, room: Room, scope: Scope, receive: Receive) -> Answer:
+    try:
+        return await _forwarded(triton, room, scope, receive)
+    except Refusal as refusal:
+        # `serve` starts Triton again, and exits if that does not help. Its ports close before its death shows.
+        if refusal.status == 503 and scope["path"] == "/v2/health/live":
+            return Answer(200)
+        raise
+
+
+async def _forwarded(triton: TritonHttp, room: Room, scope: Scope, receive: Receive) -> Answer:
     path, headers = scope["path"], dict(scope["headers"])
     if scope["method"] not in ("GET", "POST"):
         raise Refusal(405, "Use GET or POST.")
     if path.startswith("/v2/health/") and not triton.upstream.is_whole():
-        if path == "/v2/health/live":  # `serve` starts Triton again, and exits if that does not help
-            return Answer(200)
         raise Refusal(503, NOT_READY)
     if b"transfer-encoding" not in headers:
         headers.setdefault(b"content-length", b"0")
