@@ -21,6 +21,7 @@ class Survey:
     detected_sizes: Sequence[float] = ()  # of that head's answers. Few drawn boxes are larger than the usual object.
     own_side: int | None = None  # of the square that the base weights were trained on, if that is not `window`
     from_imagenet: bool = False  # only the backbone has weights, so the rest may take any shape
+    elongation: float | None = None  # where some images lie and some stand: their usual long side over the short one
 
     @property
     def median_size(self) -> float:

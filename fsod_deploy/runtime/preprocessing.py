@@ -17,18 +17,23 @@ class Canvas:
     height: int
     width: int
     # "inside" keeps the aspect ratio and pads right and bottom with zeros; "stretch" fills the canvas.
-    fit: Literal["inside", "stretch"]
+    # "turn" fills it too, and swaps its sides for an image that lies where it stands, or the reverse. Both ways are
+    # padded to one square.
+    fit: Literal["inside", "stretch", "turn"]
     resample: Literal["bilinear", "bicubic"]
     # The padded sides are rounded up to multiples of this.
     multiple: int = 1
 
     @property
     def padded(self) -> Size:
-        return Size(*(-(-side // self.multiple) * self.multiple for side in (self.height, self.width)))
+        sides = [-(-side // self.multiple) * self.multiple for side in (self.height, self.width)]
+        return Size(max(sides), max(sides)) if self.fit == "turn" else Size(*sides)
 
     def scaled(self, original: Size) -> Size:
         """The size that an image has on this canvas, without padding."""
-        if self.fit == "stretch":
+        if self.fit == "turn" and (original.height - original.width) * (self.height - self.width) < 0:
+            return Size(self.width, self.height)
+        if self.fit != "inside":
             return Size(self.height, self.width)
         scale = min(self.height / original.height, self.width / original.width)
         return Size(*(max(1, int(side * scale + 0.5)) for side in original))

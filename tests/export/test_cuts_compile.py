@@ -15,14 +15,16 @@ from tests.models.owl.test_pruning import SPEC, images, lively
 pytestmark = pytest.mark.filterwarnings("ignore:.*Timing cache operations are no-ops")
 
 
-def test_a_pruned_and_merging_owl_on_a_cropped_canvas(tiny_owl, tmp_path, rtx, monkeypatch):  # noqa: F811
+def test_a_pruned_and_merging_owl_on_a_turning_canvas(tiny_owl, tmp_path, rtx, monkeypatch):  # noqa: F811
     monkeypatch.setattr("fsod_deploy.models.owl.pruning._LEAST_TO_MERGE", 20)
-    network = lively(replace(SPEC, height=128, width=192, positions="cropped"), tiny_owl)
-    *_, cut = network.cuts([(pixels[:, :128], size) for pixels, size in images(3, 0)], nullcontext)
+    network = lively(replace(SPEC, height=128, width=192, positions="cropped", turning=True), tiny_owl)
+    *_, cut = network.cuts(images(3, 0), nullcontext)
     assert cut.network.trunk.merger
-    GraphWriter(cut.network, 16, "int8", "tensorrt", generated_images(2)).write_trunk(tmp_path / "trunk.onnx")
-    build_plan(tmp_path / "trunk.onnx", tmp_path / "trunk.plan", 2, trt=rtx)
-    assert (tmp_path / "trunk.plan").stat().st_size > 1000
+    writer = GraphWriter(cut.network, 16, "int8", "tensorrt", generated_images(2))
+    for write in (writer.write_trunk, writer.write_head):
+        write(graph := tmp_path / f"{write.__name__}.onnx")
+        build_plan(graph, graph.with_suffix(".plan"), 2, trt=rtx)
+        assert graph.with_suffix(".plan").stat().st_size > 1000
 
 
 def test_a_detic_head_of_one_stage(tmp_path, rtx):  # noqa: F811

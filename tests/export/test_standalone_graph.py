@@ -72,6 +72,7 @@ def expected_from(outputs, size, original, decoding, threshold):
         Canvas(45, 37, "inside", "bicubic"),
         Canvas(48, 64, "stretch", "bicubic"),
         Canvas(33, 20, "stretch", "bilinear"),
+        Canvas(40, 30, "turn", "bicubic"),
     ],
     ids=str,
 )

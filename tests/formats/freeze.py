@@ -2,7 +2,7 @@
 
 Run it once for each new format version, and never replace an archive. Weights are left out: `thaw` computes them
 from their names and shapes. An archive whose name ends in `-grown` has a run that slices and has gained a class, and a
-standalone file. One that ends in `-cut` has a run whose encoder is pruned and merges its background.
+standalone file. One that ends in `-cut` has a pruned run that merges its background, on a turning canvas.
 """
 
 import json
@@ -130,7 +130,8 @@ def _cut(folder, base, held_out):
             "fallback": None,
             "negatives": "pseudo",
             "steps": 2,
-            "size": "128x224",
+            "size": "224x128",
+            "turning": True,
             "positions": "cropped",
             "val": held_out,
         }

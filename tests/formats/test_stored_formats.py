@@ -65,7 +65,7 @@ def test_a_sliced_and_grown_run_and_a_standalone_file_open(stored, name):
     assert_answers(stored / name, stored, name)
 
 
-@pytest.mark.parametrize("stored", ["v2-cut.zip", "v2-wide-cut.zip"], indirect=True)
+@pytest.mark.parametrize("stored", ["v2-cut.zip", "v2-wide-cut.zip", "v2-turning-cut.zip"], indirect=True)
 def test_a_pruned_run_that_merges_its_background_opens(stored):
     assert_answers(stored / "run", stored, "run")
 

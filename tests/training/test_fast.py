@@ -1,5 +1,8 @@
 """What `fast` tries and chooses. Times are made up from the arithmetic; the manual's test takes real ones."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -10,13 +13,14 @@ from fsod_deploy.api import finetuning as api
 from fsod_deploy.export import timing
 from fsod_deploy.models.catalog import family_of
 from fsod_deploy.models.survey import Survey
-from fsod_deploy.runtime import Detections
+from fsod_deploy.runtime import Canvas, Detections
 from fsod_deploy.training import search, self_training
 from fsod_deploy.training.fast import choosing, points, trials
 from fsod_deploy.training.fast.agreement import agreement
 from fsod_deploy.training.fast.points import Point, best_of, verdict
 from fsod_deploy.training.preparation import under
 from fsod_deploy.training.recipe import make_recipe
+from fsod_deploy.training.selection import deal_folds
 from fsod_deploy.training.trainer import Trainer
 from tests.data.support import logged
 from tests.support import run_cli
@@ -88,8 +92,9 @@ def test_if_every_cut_loses_ap_the_full_model_stays():
         ("owlvit-b32", 1.5, 0.09, (10, 50), 1, [{"train": "adapters", "size": "320x448"}]),
         ("owlvit-b32", 1.78, 0.03, (20, 23), 1, [{"size": "512x896"}]),
         ("owlvit-b32", 0.56, 0.03, (20, 23), 1, [{"size": "896x512"}]),
-        ("owlvit-b32", 1.33, 0.03, (20, 23), 1, []),
-        ("owlvit-b32", 1.33, 0.03, (20, 23), 0.8, [{"size": "608x768"}]),
+        ("owlvit-b32", 1.33, 0.03, (20, 23), 1, [{"size": "576x768"}]),
+        ("owlvit-b32", 1.25, 0.03, (20, 23), 1, []),
+        ("owlvit-b32", 1.25, 0.03, (20, 23), 0.8, [{"size": "608x768"}]),
         ("owlvit-b32", 1.78, 0.03, (20, 23), 0.25, [{"size": "256x448"}]),
         ("owlvit-b32", 1, 0.06, (30, 36), 1, []),
         ("owlvit-b32", 1, 0.3, (50, 60), 1, [{"size": "384x384"}]),
@@ -102,6 +107,26 @@ def test_the_canvas_follows_the_objects_size_and_the_images_shape(model, aspect,
     plans = family_of(model).fast_plans(Survey(model, aspect, [size] * 9, window, *aps), share)
     assert [{key: one.settings[key] for key in one.settings.keys() & {"train", "size"}} for one in plans] == chosen
     assert all(make_recipe(plan.settings | {"model": model}) for plan in plans)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [
+        ([(80, 60), (80, 60), (60, 80)], {"size": "768x576", "turning": True}),
+        ([(80, 60), (60, 80)], {"size": "576x768", "turning": True}),
+        ([(80, 60), (80, 60), (70, 70)], {"size": "768x576"}),
+    ],
+)
+def test_the_canvas_turns_where_some_images_lie_and_some_stand(shapes, expected):
+    boxes = {"boxes": np.array([[0.0, 0, 4, 4]]), "crowd": np.array([False])}
+    trainer = SimpleNamespace(
+        shots=SimpleNamespace(samples=[SimpleNamespace(height=h, width=w, **boxes) for h, w in shapes]),
+        network=SimpleNamespace(canvas=Canvas(768, 768, "stretch", "bicubic"), own_side=768),
+        recipe=make_recipe({"model": "owlvit-b32"}),
+    )
+    (plan,) = family_of("owlvit-b32").fast_plans(search.survey_of(trainer), 1)
+    assert (plan.settings, plan.keeps_detail) == (expected | {"positions": "cropped"}, True)
+    assert "turning" not in under(plan, {"tiles": "2x2"}) | under(plan, {"size": "640x480"})
 
 
 def test_a_machine_that_slows_down_between_candidates_leaves_their_ratio(monkeypatch):
@@ -160,6 +185,14 @@ def test_cutting_stops_where_there_is_little_left_to_win(train, counted, monkeyp
     assert ["192x192" in name for name in names] == [letter == "y" for letter in own]
 
 
+def test_the_full_model_is_not_cut_once_a_canvas_that_keeps_the_detail_holds(train, counted, monkeypatch):
+    monkeypatch.setattr(points, "_LEAST_AGREEMENTS", (2, 2))
+    monkeypatch.setattr("fsod_deploy.models.owl.plan._UNDISTORTED", {1: 0.7})
+    monkeypatch.setattr(Survey, "unfamiliar", False)
+    cuts = train(cut=True, steps=2).metrics["cuts"]
+    assert [("192x192" in cut["name"], cut["chosen"]) for cut in cuts] == [(True, False), (False, True), (False, False)]
+
+
 @pytest.mark.parametrize("least", [0, 2])
 def test_a_head_learns_on_the_uncut_trunk_if_the_cut_agrees_and_is_scored_on_the_cut(
     train, counted, monkeypatch, least
@@ -177,6 +210,14 @@ def test_a_head_learns_on_the_uncut_trunk_if_the_cut_agrees_and_is_scored_on_the
     run = train(cut=True, steps=2, size="192x192")
     assert on_cut == {"fit": bool(least), "detect": True}
     assert stored(run, "run")["network"]["kept_units"]
+
+
+@pytest.mark.parametrize(("unlabelled", "one_fold", "scored"), [(47, False, 2), (48, False, 3), (48, True, 1)])
+def test_all_folds_are_scored_where_unlabelled_images_do_for_fitting(workbench, unlabelled, one_fold, scored):
+    shots = fsod_deploy.load_dataset(workbench)
+    context = SimpleNamespace(shots=shots, job=SimpleNamespace(validation=None, unlabelled=[None] * unlabelled))
+    folds = deal_folds(shots, range(len(shots)), 3)
+    assert choosing._held_out(context, folds, one_fold=one_fold).folds == folds[:scored]
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(train, counted, tmp_path):
@@ -251,5 +292,6 @@ def test_no_plan_crops_more_positions_than_the_model_has():
     (plan,) = owl.fast_plans(tiled, 1)
     assert plan.settings == {"size": "512x896", "positions": "cropped"}
     assert under(plan, {"size": "1024x1024"}) == {"size": "1024x1024"}
+    assert owl.fast_plans(replace(tiled, window=(512, 896)), 1) == []  # an earlier run's
     wide = Survey("owlvit-b32", 1.78, [0.05] * 9, (576, 768), 5, 40, own_side=768)
     assert owl.plan(wide).settings["positions"] == "resampled"

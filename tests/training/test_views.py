@@ -40,7 +40,7 @@ def labels(view, image, size, negatives="declared"):
     hflip=st.booleans(),
     rot90=st.integers(0, 3),
     window=st.none() | st.tuples(st.integers(0, 60), st.integers(0, 100), st.integers(140, 500), st.integers(150, 400)),
-    fit=st.sampled_from(["inside", "stretch"]),
+    fit=st.sampled_from(["inside", "stretch", "turn"]),
 )
 def test_a_box_follows_its_pixels(painted, hflip, rot90, window, fit):
     view = View(0, window, hflip, rot90)

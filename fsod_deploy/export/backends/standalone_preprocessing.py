@@ -24,9 +24,9 @@ _ORDERS = {(60, 3): (1, -2, -1, 2), (400, 3): (1, -100, 0, 0)}
 
 # `Canvas.scaled`, and the order of the two passes.
 SIZES = """
-sizes (uint8[?,?,3] image, double[2] canvas, bool stretch, int64[4] order)
+sizes (uint8[?,?,3] image, double[2] canvas, bool stretch, double[2] turn, int64[4] order)
     => (int32[1,2] size, int64[2] original, int64[1] height, int64[1] width, bool[1] height_first)
-<double half = {0.5}, double one = {1}, int64[1] first = {0}> {
+<double half = {0.5}, double one = {1}, double zero = {0}, int64[1] first = {0}, int64[2] swap = {1, 0}> {
     original = Shape<end=2>(image)
     sides = Cast<to=11>(original)
     ratios = Div(canvas, sides)
@@ -35,7 +35,11 @@ sizes (uint8[?,?,3] image, double[2] canvas, bool stretch, int64[4] order)
     raised = Add(scaled, half)
     inside = Max(raised, one)
     inside_sides = Cast<to=7>(inside)
-    canvas_sides = Cast<to=7>(canvas)
+    leaning = MatMul(sides, turn)
+    turned = Less(leaning, zero)
+    swapped = Gather(canvas, swap)
+    filled = Where(turned, swapped, canvas)
+    canvas_sides = Cast<to=7>(filled)
     chosen = Where(stretch, canvas_sides, inside_sides)
     height, width = Split<num_outputs=2>(chosen)
     narrow = Cast<to=6>(chosen)
@@ -175,7 +179,8 @@ canvas (uint8[?,?,3] resized, int64[4] shape) => (uint8[1,?,?,3] pixels) {
 def size_constants(canvas: Canvas) -> dict[str, NDArray[Any]]:
     return {
         "canvas": np.array([canvas.height, canvas.width], np.float64),
-        "stretch": np.array(canvas.fit == "stretch"),
+        "stretch": np.array(canvas.fit != "inside"),
+        "turn": np.array([1.0, -1.0]) * (canvas.height - canvas.width) * (canvas.fit == "turn"),
         "order": np.array(_pillows_order(), np.int64),
     }
 

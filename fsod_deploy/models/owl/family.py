@@ -30,6 +30,7 @@ class OwlSpec(NetworkSpec):
     tile_columns: _Tiles = 1
     # On a smaller canvas, the learned positions are resampled, or those of their top left corner are taken.
     positions: _Positions = "resampled"
+    turning: bool = False  # whether the canvas lies or stands as each image does
     # Of a pruned encoder, per attention and MLP: a hexadecimal number with a bit for each head or neuron that stays.
     kept_units: tuple[Annotated[str, Predicate(_is_hexadecimal)], ...] = ()
     # The share of the patches that go through the later blocks as they are. The rest are merged into a few.
@@ -45,14 +46,17 @@ class OwlSpec(NetworkSpec):
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         rows, columns = settings.get("tiles", (self.tile_rows, self.tile_columns))
-        return replace(self, tile_rows=rows, tile_columns=columns, positions=settings.get("positions", self.positions))
+        positions = settings.get("positions", self.positions)
+        turning = settings.get("turning", self.turning and rows == columns == 1)
+        return replace(self, tile_rows=rows, tile_columns=columns, positions=positions, turning=turning)
 
     def trunk_settings(self, *, training: bool) -> dict[str, Any]:
         """Those at their defaults are left out where release 0.1's keys lack them."""
         cropped = {"positions": self.positions} if self.positions == "cropped" else {}
         merged = {"unmerged_share": self.unmerged_share} if self.unmerged_share < 1 else {}
         merged |= {"merging_scheme": self.merging_scheme} if merged and self.merging_scheme > 1 else {}
-        return {"tiles": (self.tile_rows, self.tile_columns), **cropped, **merged}
+        turning = {"turning": True} if self.turning else {}
+        return {"tiles": (self.tile_rows, self.tile_columns), **cropped, **turning, **merged}
 
 
 def _defaults(*, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
@@ -108,6 +112,7 @@ OWL = ModelFamily(
     settings={
         "tiles": Setting(Annotated[tuple[_Tiles, _Tiles], Sides()], (1, 1)),
         "positions": Setting(_Positions, "resampled"),
+        "turning": Setting(bool, False),
     },
     downloads=_downloads,
 )

@@ -1,7 +1,8 @@
 """Where each of OWL's patches lies: in the whole image, and in overlapping tiles of it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import product
 
 import torch
@@ -18,6 +19,8 @@ class Grid:
     window: Size  # what the encoder sees at once
     patch: int
     tiles: Size
+    # Whether the window swaps its sides to follow the image. There are then no tiles.
+    turning: bool = False
 
     @property
     def cells(self) -> Size:
@@ -34,6 +37,17 @@ class Grid:
         sides = zip(self.window, self.tiles, strict=True)
         corners = product(*([step * int(side * _TILE_STRIDE) for step in range(count)] for side, count in sides))
         return [(top, left) for top, left in corners] if self.tiles != (1, 1) else []
+
+    def each_way(self, rows_of: Callable[["Grid"], Tensor]) -> Tensor:
+        """[ways, R, ...], from what gives one row for each patch of a grid that does not turn.
+
+        The turned window's patches go column by column, so neighbours have the same numbers both ways.
+        """
+        plain = replace(self, turning=False)
+        if not self.turning:
+            return rows_of(plain)[None]
+        turned = replace(plain, window=Size(self.window.width, self.window.height))
+        return torch.stack([rows_of(plain), rows_of(turned).unflatten(0, turned.cells).transpose(0, 1).flatten(0, 1)])
 
     def corner_of(self, rows: Tensor) -> Tensor:
         """Of one row for each cell of a square, those of its top left corner that has this grid's cells.
@@ -55,5 +69,6 @@ class Grid:
     def frames(self) -> Tensor:
         """[R, 4]: for each patch, the x1, y1, x2, y2 on the canvas of the view that it belongs to."""
         tiles = [(left, top, left + self.window.width, top + self.window.height) for top, left in self.tile_corners]
-        frames = torch.tensor([(0, 0, self.canvas.width, self.canvas.height), *tiles], dtype=torch.float32)
+        height, width = [max(self.window)] * 2 if self.turning else self.canvas
+        frames = torch.tensor([(0, 0, width, height), *tiles], dtype=torch.float32)
         return frames.repeat_interleave(self.cells.height * self.cells.width, dim=0)

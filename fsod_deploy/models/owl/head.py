@@ -38,19 +38,12 @@ class OwlHead(Head):
         self.box_offset = nn.Parameter(torch.zeros(4))
         self.cells = grid.cells.height * grid.cells.width
         frames = grid.frames()
-        views = len(frames) // self.cells
         self.frames = nn.Buffer(frames, persistent=False)
-        bias, origins, extents = detector.compute_box_bias(*grid.cells), frames[:, :2], frames[:, 2:] - frames[:, :2]
-        if cropped:  # boxes are shares of the model's own square, of which a view is a corner
-            own = detector.config.vision_config.image_size
-            side = own // grid.patch
-            bias = grid.corner_of(detector.compute_box_bias(side, side).double().sigmoid()).logit().float()
-            extents = extents * own / torch.tensor(grid.window[::-1])
-            origins = origins + grid.drift(side).repeat(views, 1) * extents
-        self.box_bias = nn.Buffer(bias.repeat(views, 1), persistent=False)
-        self.origins = nn.Buffer(origins.clone(), persistent=False)
-        self.extents = nn.Buffer(extents, persistent=False)
-        self.tiled = nn.Buffer((torch.arange(len(frames)) >= self.cells).float()[:, None], persistent=False)
+        # One row for each patch, and on a turning canvas for each way.
+        anchors = grid.each_way(lambda one: _anchors(detector, one, cropped=cropped)).flatten(0, 1)
+        self.box_bias, self.origins, self.extents, self.tiled = (
+            nn.Buffer(each.contiguous(), persistent=False) for each in anchors.split([4, 2, 2, 1], dim=1)
+        )
         # Per patch, the box that its own must stay inside. The image's own edges set no limit.
         margin = _EDGE * (frames[:, 2:] - frames[:, :2])
         inner = frames + torch.cat([margin, -margin], dim=1)
@@ -70,7 +63,7 @@ class OwlHead(Head):
         return set(self.modules()).difference(wide)
 
     def forward(self, features: Features) -> Predictions:
-        patches = self._pretrained_heads(features["patches"])
+        patches = self._pretrained_heads(features["patches"], self._rows(features) if "way" in features else None)
         boxes = self._refined(patches)
         scores = self.classifier(patches).sigmoid()
         if len(self.frames) > self.cells:
@@ -84,7 +77,7 @@ class OwlHead(Head):
         generator = torch.Generator().manual_seed(0)
         for each in features:
             rows = torch.randperm(len(self.frames), generator=generator)[:_CALIBRATION_PATCHES].to(self.frames.device)
-            patches = self._pretrained_heads(each["patches"][0, rows], rows)
+            patches = self._pretrained_heads(each["patches"][0, rows], self._rows(each)[0, rows])
             raw.append(patches["patches"])
             hidden.append(patches["hidden"])
         self.classifier.correction.fit(torch.cat(raw))
@@ -92,11 +85,11 @@ class OwlHead(Head):
 
     def prepare(self, features: Features, target: Target) -> Features:
         """The patches that matter, without a batch axis: matched, and described unless `projection` is trained."""
-        raw = features["patches"][0].float()
+        raw, all_rows = features["patches"][0].float(), self._rows(features)[0]
         if self.adapted:
-            return {"patches": raw}
+            return {"patches": raw, "rows": all_rows}
         with torch.no_grad():
-            patches = self._pretrained_heads(raw)
+            patches = self._pretrained_heads(raw, all_rows)
             whole = self._whole(patches["boxes"])
             logits = self.classifier.zero_shot(patches)
             probs = logits.sigmoid() * (self.classifier.kind == "text")
@@ -110,7 +103,7 @@ class OwlHead(Head):
             (rows,) = torch.nonzero(weights, as_tuple=True)
             duplicates[:, 0] = torch.searchsorted(rows, duplicates[:, 0].contiguous())
         example = {name: tensor[rows] for name, tensor in matches.items()}
-        example |= {"rows": rows, "weights": weights[rows], "duplicates": duplicates}
+        example |= {"rows": all_rows[rows], "weights": weights[rows], "duplicates": duplicates}
         if raw.requires_grad or self.class_head.dense0.weight.requires_grad:
             return example | {"patches": raw[rows]}
         return example | {name: tensor[rows] for name, tensor in patches.items()}
@@ -120,7 +113,7 @@ class OwlHead(Head):
     ) -> dict[str, Loss]:
         """Each is a sum over the patches of a view, and a mean over the views, unless the encoder is adapted."""
         if self.adapted:
-            views = [self._set_losses(each["patches"], target) for each, target in zip(examples, targets, strict=True)]
+            views = [self._set_losses(each, target) for each, target in zip(examples, targets, strict=True)]
             count = sum(len(target.boxes) + _BOXES_PER_VIEW for target in targets)
             return {name: Loss(torch.stack([view[name] for view in views]).sum(), count) for name in views[0]}
         examples = [
@@ -147,9 +140,14 @@ class OwlHead(Head):
             loss_box_reg = (errors.square().sum(dim=1) * batch["box_weights"][near]).sum() / 2
         return {"loss_cls": Loss(loss_cls, len(examples)), "loss_box_reg": Loss(loss_box_reg, len(examples))}
 
-    def _set_losses(self, raw: Tensor, target: Target) -> dict[str, Tensor]:
-        patches = self._pretrained_heads(raw)
-        with torch.autocast(raw.device.type, enabled=False):
+    def _rows(self, features: Features) -> Tensor:
+        """[B, R]: each patch's row in the buffers that place its box."""
+        rows = torch.arange(len(self.frames), device=self.frames.device)[None]
+        return rows + len(self.frames) * features["way"].long() if "way" in features else rows
+
+    def _set_losses(self, example: Features, target: Target) -> dict[str, Tensor]:
+        patches = self._pretrained_heads(example["patches"], example["rows"])
+        with torch.autocast(self.frames.device.type, enabled=False):
             boxes, logits = self._refined(patches), self.classifier(patches)
             return set_losses(boxes, logits, self._whole(patches["boxes"]), self.frames, self.cells, target)
 
@@ -188,6 +186,21 @@ class OwlHead(Head):
     def _whole(self, boxes: Tensor) -> Tensor:
         room = torch.cat([boxes[..., :2] - self.limits[:, :2], self.limits[:, 2:] - boxes[..., 2:]], dim=-1)
         return room.amin(dim=-1) > 0
+
+
+def _anchors(detector: Any, grid: Grid, *, cropped: bool) -> Tensor:
+    """[R, 9]: each patch's box bias, the origin and the extent that its box is a share of, and 1 if it is in a tile."""
+    frames, cells = grid.frames(), grid.cells.height * grid.cells.width
+    views = len(frames) // cells
+    bias, origins, extents = detector.compute_box_bias(*grid.cells), frames[:, :2], frames[:, 2:] - frames[:, :2]
+    if cropped:  # boxes are shares of the model's own square, of which a view is a corner
+        own = detector.config.vision_config.image_size
+        side = own // grid.patch
+        bias = grid.corner_of(detector.compute_box_bias(side, side).double().sigmoid()).logit().float()
+        extents = extents * own / torch.tensor(grid.window[::-1])
+        origins = origins + grid.drift(side).repeat(views, 1) * extents
+    tiled = (torch.arange(len(frames)) >= cells).float()[:, None]
+    return torch.cat([bias.repeat(views, 1), origins, extents, tiled], dim=1)
 
 
 def _get_deltas(boxes: Tensor, gt_boxes: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ class Grouping(NamedTuple):
         with torch.autocast(tokens.device.type, enabled=False):
             kept, depth, change = self.staying.shape[1], tokens.shape[1], change.float()
             length = kept + self.shares.shape[2]
-            own = nn.functional.embedding(_among_all(self.ranks.clamp(max=kept - 1), length), change)
+            own = nn.functional.embedding(among_all(self.ranks.clamp(max=kept - 1), length), change)
             shared = self.shares @ change.reshape(-1, length, depth)[:, kept:]
             return tokens + torch.where(self.ranks[..., None] < kept, own, shared).reshape(-1, depth)
 
@@ -91,7 +91,7 @@ class Merger(nn.Module):
             weights = shares.transpose(1, 2) * leaving + 1e-20
             sizes = weights.sum(dim=2)
             log_sizes = nn.functional.pad(sizes.clamp(min=_LEAST_SIZE).log(), (self.kept, 0))
-            staying = _among_all(order[:, : self.kept], length)
+            staying = among_all(order[:, : self.kept], length)
             return Grouping(staying, ranks, shares, weights / sizes[..., None], log_sizes)
 
 
@@ -104,5 +104,6 @@ def _unit(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(dim=2, keepdim=True) + 1e-12).rsqrt()
 
 
-def _among_all(rows: Tensor, length: int) -> Tensor:
+def among_all(rows: Tensor, length: int) -> Tensor:
+    """From `rows` [V, N] among each view's `length` to rows among those of all views."""
     return rows + torch.arange(rows.shape[0], device=rows.device)[:, None] * length

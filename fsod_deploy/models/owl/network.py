@@ -43,10 +43,13 @@ class Owl(Network):
         cropped = spec.positions == "cropped"
         if cropped and max(window) > (reach := reach_of(own // variant.patch) * variant.patch):
             raise FsodError(f"Cropped positions reach {reach} pixels a side. Give a smaller --size, or resample them.")
-        grid = Grid(window, variant.patch, Size(spec.tile_rows, spec.tile_columns))
+        tiles = Size(spec.tile_rows, spec.tile_columns)
+        if spec.turning and tiles != (1, 1):
+            raise FsodError("A turning canvas has no tiles. Leave out either `turning` or --tiles.")
+        grid = Grid(window, variant.patch, tiles, spec.turning and window.height != window.width)
         self.spec, self.own_side = spec, own
         self.base = pretrained.base
-        self.canvas = Canvas(*grid.canvas, variant.fit, variant.resample)
+        self.canvas = Canvas(*grid.canvas, "turn" if grid.turning else variant.fit, variant.resample)
         self.score_floor = 0.001
         self.trunk = OwlTrunk(pretrained.towers.vision_model, detector.layer_norm, grid, cropped=cropped)
         classifier = Classifier(spec.classifier, spec.num_classes, *detector.class_head.dense0.weight.shape)

@@ -64,13 +64,13 @@ def _trace(network: "Owl", images: Sequence[tuple[Tensor, Tensor]]) -> _Traced:
     sublayers = sublayers_of(trunk.vision)
     information = [torch.zeros(sublayer.units) for sublayer in sublayers]
     traced = _Traced([], [[] for _ in sublayers], [[] for _ in sublayers], information, [])
-    for pixels, _ in track(images, "Measuring what each head and neuron does"):
+    for pixels, size in track(images, "Measuring what each head and neuron does"):
         with torch.enable_grad():
-            tokens, hidden = [trunk.embed(pixels).detach().float().requires_grad_()], []
+            tokens, hidden = [trunk.embed(pixels, size).detach().float().requires_grad_()], []
             for sublayer in sublayers:
                 hidden.append(sublayer.hidden(tokens[-1], trunk.length))
                 tokens.append(tokens[-1] + sublayer.output(hidden[-1]))
-            predictions = network.head(trunk.merge(tokens[-1]))
+            predictions = network.head(trunk.merge(tokens[-1], size))
             gradients = torch.autograd.grad(random_projection(predictions, generator), [*hidden, *tokens[1:]])
         traced.scores.append(predictions.scores[0].detach().amax(dim=1))
         traced.first.append(tokens[0].detach())

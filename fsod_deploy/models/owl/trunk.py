@@ -7,14 +7,18 @@ import torch
 from torch import Tensor, nn
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from ...data import Size
 from ..interface import Features, Form, Trunk
 from .grid import Grid
-from .merging import Merger, Scheme
+from .merging import Merger, Scheme, among_all
 from .sublayers import Sublayer, sublayers_of
 
 
 class OwlTrunk(Trunk):
-    """Its one feature is `patches` [B, R, D]: those of the whole image, then of each tile, row by row."""
+    """Its feature is `patches` [B, R, D]: those of the whole image, then of each tile, row by row.
+
+    On a turning canvas there is also `way` [B, 1], which is 1 where the canvas has turned, and else 0.
+    """
 
     def __init__(self, vision: Any, merge_norm: nn.Module, grid: Grid, *, cropped: bool) -> None:
         super().__init__()
@@ -25,13 +29,24 @@ class OwlTrunk(Trunk):
         self.mean = nn.Buffer(255 * torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], persistent=False)
         self.gain = nn.Buffer(1 / (255 * torch.tensor(OPENAI_CLIP_STD)[:, None, None]), persistent=False)
         # Positions are made once, for this window. So they are a constant here, and never trained.
-        if cropped:
-            own = vision.embeddings.position_embedding.weight
-            positions = torch.cat([own[:1], grid.corner_of(own[1:])])[None]
-        else:
-            tokens = torch.empty(1, self.length, vision.config.hidden_size)
-            positions = vision.embeddings.interpolate_pos_encoding(tokens, *grid.window)
-        self.positions = nn.Buffer(positions.detach(), persistent=False)
+        own, tokens = (
+            vision.embeddings.position_embedding.weight,
+            torch.empty(1, self.length, vision.config.hidden_size),
+        )
+
+        def positions_of(one: Grid) -> Tensor:
+            if cropped:
+                return one.corner_of(own[1:])
+            return vision.embeddings.interpolate_pos_encoding(tokens, *one.window)[0, 1:]
+
+        positions = grid.each_way(positions_of)
+        positions = torch.cat([own[:1].expand(len(positions), 1, -1), positions], dim=1)
+        self.positions = nn.Buffer(positions.detach(), persistent=False)  # [ways, length, D]
+        # The patches of a view, with a turning canvas's padding, and the numbers of those that each way fills.
+        self.given = Size(*[max(grid.cells)] * 2) if grid.turning else grid.cells
+        numbers = torch.arange(self.given.height * self.given.width).reshape(self.given)
+        filled = grid.each_way(lambda one: numbers[: one.cells.height, : one.cells.width].flatten())
+        self.filled = nn.Buffer(filled, persistent=False)
         self.merger: Merger | None = None
         self.on_pixels: nn.Linear | None = None  # in place of the normalisation and the patch embedding
 
@@ -58,9 +73,9 @@ class OwlTrunk(Trunk):
         return (1 + len(self.grid.tile_corners)) * heads * self.length**2
 
     def forward(self, pixels: Tensor, size: Tensor) -> Features:
-        sublayers, tokens = sublayers_of(self.vision), self.embed(pixels)
+        sublayers, tokens = sublayers_of(self.vision), self.embed(pixels, size)
         if not self.merger:
-            return self.merge(self._through(sublayers, tokens, self.length))
+            return self.merge(self._through(sublayers, tokens, self.length), size)
         scheme, length = self.merger.scheme, self.merger.length
         before = scheme.sublayers_before(len(self.vision.encoder.layers))
         tokens = self._through(sublayers[:before], tokens, self.length)
@@ -70,7 +85,7 @@ class OwlTrunk(Trunk):
         if self.form == "onnx_cpu":  # its kernel takes a row for each query
             bias = bias.expand(-1, 1, length, length)
         change = self._through(sublayers[before:], fewer, length, bias if scheme.proportional else None) - fewer
-        return self.merge(grouping.unmerged(tokens, change))
+        return self.merge(grouping.unmerged(tokens, change), size)
 
     def _through(
         self, sublayers: Sequence[Sublayer], tokens: Tensor, length: int, bias: Tensor | None = None
@@ -84,20 +99,33 @@ class OwlTrunk(Trunk):
         self.merger = Merger(self.grid.cells, self.vision.config.hidden_size, unmerged_share, scheme, self.positions)
         return self.merger
 
-    def embed(self, pixels: Tensor) -> Tensor:
+    def embed(self, pixels: Tensor, size: Tensor) -> Tensor:
         """The tokens of all views as rows, so that each linear layer is one matrix product with its bias."""
         vision, depth = self.vision, self.vision.config.hidden_size
         if self.on_pixels:
-            side, columns, images = self.grid.patch, self.grid.cells.width, pixels.float()
+            side, columns, images = self.grid.patch, self.given.width, pixels.float()
             if self.grid.tile_corners:
                 images = self._views(images.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
             rows = images.reshape(-1, side, columns, 3 * side).transpose(1, 2).reshape(-1, 3 * side * side)
-            patches = self.on_pixels(rows).reshape(-1, self.length - 1, depth)
+            patches = self.on_pixels(self._filled(rows, size))
         else:
             images = self._views((pixels.float().permute(0, 3, 1, 2) - self.mean) * self.gain)
-            patches = vision.embeddings.patch_embedding(images).reshape(-1, depth, self.length - 1).transpose(1, 2)
+            patches = vision.embeddings.patch_embedding(images).reshape(-1, depth, self.given.height * self.given.width)
+            patches = self._filled(patches.transpose(1, 2), size)
+        patches = patches.reshape(-1, self.length - 1, depth)
         summary = vision.embeddings.class_embedding.expand(patches.shape[0], 1, depth)
-        return vision.pre_layernorm(torch.cat([summary, patches], dim=1) + self.positions).reshape(-1, depth)
+        positions = self.positions.index_select(0, self._way(size)) if self.grid.turning else self.positions
+        return vision.pre_layernorm(torch.cat([summary, patches], dim=1) + positions).reshape(-1, depth)
+
+    def _way(self, size: Tensor) -> Tensor:
+        return (size[:, 0] != self.grid.window.height).long()
+
+    def _filled(self, patches: Tensor, size: Tensor) -> Tensor:
+        """Without those of a turning canvas's padding."""
+        if not self.grid.turning:
+            return patches
+        rows = among_all(self.filled.index_select(0, self._way(size)), self.given.height * self.given.width)
+        return patches.reshape(-1, patches.shape[-1]).index_select(0, rows.flatten())
 
     def _views(self, images: Tensor) -> Tensor:
         height, width = self.grid.window
@@ -107,7 +135,8 @@ class OwlTrunk(Trunk):
         whole = nn.functional.interpolate(images, (height, width), mode="bilinear")
         return torch.stack([whole, *views], dim=1).reshape(-1, 3, height, width)
 
-    def merge(self, tokens: Tensor) -> Features:
+    def merge(self, tokens: Tensor, size: Tensor) -> Features:
         depth, views = self.vision.config.hidden_size, 1 + len(self.grid.tile_corners)
         tokens = self.vision.post_layernorm(tokens).reshape(-1, self.length, depth)
-        return {"patches": self.merge_norm(tokens[:, 1:] * tokens[:, :1]).reshape(-1, views * (self.length - 1), depth)}
+        patches = self.merge_norm(tokens[:, 1:] * tokens[:, :1]).reshape(-1, views * (self.length - 1), depth)
+        return {"patches": patches} | ({"way": self._way(size)[:, None].float()} if self.grid.turning else {})

@@ -20,6 +20,7 @@ from .points import Point, Timer, best_of, too_slow, verdict
 from .trials import HeldOut, Trial, trial_of
 
 _TIMED_IMAGES = 4
+_ENOUGH_TO_FIT = 48  # images
 # While --max-latency is not met, the canvas shrinks by what is missing and this margin, as far as the last.
 _MARGIN, _LEAST_SHARE = 0.8, 0.1
 
@@ -98,8 +99,10 @@ def fastest(context: Context) -> Trial:
             contest.enter_cuts(contest.enter(name, trial, keeps_detail=plan.keeps_detail), trial)
 
     enter(plans)
-    # A cut that agrees with a smaller canvas leaves little for those of the full model to win, and so do adapters.
-    settled = trains_trunk or (not limit and contest.chosen and contest.chosen.agreement is not None)
+    # Adapters leave little for the full model's cuts to win. So does a cut that agrees with a smaller canvas, and a
+    # canvas that keeps the images' detail, which has nothing fitted to the scenes at hand either.
+    ahead = None if limit else contest.chosen
+    settled = trains_trunk or (ahead and (ahead.agreement is not None or ahead.keeps_detail))
     if contest.chosen is whole or full.staged or not settled:
         contest.enter_cuts(whole, full)
     share = 1.0
@@ -136,9 +139,10 @@ def _start(context: Context) -> tuple[Mapping[str, Any], Survey, Mapping[str, An
 
 
 def _held_out(context: Context, folds: list[list[int]], *, one_fold: bool) -> HeldOut:
-    """The last fold is left for the cuts to be fitted to."""
+    """The last fold is left for the cuts to be fitted to, unless there are enough unlabelled images for that."""
     shots, validation = context.shots, context.job.validation
-    held_out = HeldOut(shots, folds[: 1 if one_fold or validation else -1] or [[]], validation)
+    scored = folds if len(context.job.unlabelled) >= _ENOUGH_TO_FIT else folds[:-1]
+    held_out = HeldOut(shots, (folds[:1] if one_fold or validation else scored) or [[]], validation)
     if not any(held_out.labels.box_counts()):
         raise FsodError(
             "Too few images are labelled to hold some out, so no cut can be judged.",
@@ -149,4 +153,4 @@ def _held_out(context: Context, folds: list[list[int]], *, one_fold: bool) -> He
 
 def _canvas(trial: Trial) -> str:
     canvas = trial.trainer.network.canvas
-    return f"{canvas.height}x{canvas.width}"
+    return f"{canvas.height}x{canvas.width}" + " either way up" * (canvas.fit == "turn")
