@@ -20,6 +20,7 @@ from fsod_deploy.export.precision.calibration import observe
 from fsod_deploy.export.precision.conversion import Conversion
 from fsod_deploy.export.precision.int8 import (
     FixedLinear,
+    GroupedLinear,
     OneRangeLinear,
     OneZeroLinear,
     QuantisedConvolution,
@@ -114,7 +115,9 @@ def test_a_layer_that_fixed_scales_do_not_suit_takes_another_form():
     assert [kind(even, "tensorrt"), kind(uneven, "tensorrt")] == ["PairedLinear", "Halved"]
 
 
-@pytest.mark.parametrize("form", [FixedLinear, OneRangeLinear, OneZeroLinear, RowWiseLinear, PairedLinear])
+@pytest.mark.parametrize(
+    "form", [FixedLinear, GroupedLinear, OneRangeLinear, OneZeroLinear, RowWiseLinear, PairedLinear]
+)
 @torch.no_grad()
 def test_the_simulation_that_chooses_a_form_is_what_its_graph_computes(tmp_path, form):
     torch.manual_seed(0)
@@ -206,6 +209,23 @@ def test_a_norm_does_the_scaling_for_the_layer_behind_it(tmp_path):
     assert error(in_a_graph(converted, values, tmp_path), converted[1].simulate(module[0](values))) < 1e-3
     nodes = {node.op_type: node for node in onnx.load(tmp_path / "model.onnx").graph.node}
     assert nodes["QuantizeLinear"].input[0] == nodes["LayerNormalization"].output[0]
+
+
+@pytest.mark.parametrize(("activation", "grouped"), [(nn.SiLU, True), (nn.GELU, False)])
+@torch.no_grad()
+def test_neurons_behind_a_silu_are_rounded_in_groups_without_being_scaled(tmp_path, activation, grouped):
+    torch.manual_seed(0)
+    module, values = Layers(nn.Linear(32, 384), activation(), nn.Linear(384, 16)), torch.randn(2, 200, 32)
+    module[0].weight[::192] *= 30  # too wide for one range
+    module[2].weight[:, ::192] /= 10
+    converted = at_precision(module, "int8", "onnx", lambda it: it(values))
+    assert isinstance(converted[2], GroupedLinear) == grouped
+    found = in_a_graph(converted, values, tmp_path)
+    assert error(found, converted[2].simulate(module[1](converted[0].simulate(values)))) < 2e-3
+    assert error(found, module(values)) < 0.05
+    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
+    assert kinds.count("MatMulIntegerToFloat") == 1 + (6 if grouped else 1)
+    assert not grouped or kinds.count("Mul") == 1 + 6  # the first layer's scaling, and each SiLU's
 
 
 def test_a_layers_harm_is_its_error_in_what_is_confident():

@@ -1,9 +1,9 @@
 """The ranges of each layer's inputs and outputs on some images, for static INT8 scales."""
 
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ class Seen:
     lowest: Tensor
     highest: Tensor
     output_range: Tensor  # [2]
-    normed: bool  # whether the input is a LayerNorm's output
+    source: nn.LayerNorm | nn.SiLU | None  # whose output the input is, if it is one of these
     rows: list[Tensor] = field(default_factory=list)
 
     def evened(self) -> tuple[Tensor, Tensor]:
@@ -38,13 +38,17 @@ def observe(module: nn.Module, layers: Iterable[nn.Module], run: Callable[[], ob
     """Those `layers` of `module` that `run` calls."""
     seen: dict[nn.Module, Seen] = {}
     generator = torch.Generator().manual_seed(0)
-    last_normed = deque[Tensor | None]([None], maxlen=1)
+    latest: dict[Tensor, Any] = {}  # the last output of a source, and that source
+
+    def note(source: nn.Module, _: object, output: Tensor) -> None:
+        latest.clear()
+        latest[output] = source
 
     def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         values = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
         rows = values.reshape(-1, values.shape[-1])
         low, high, ends = rows.amin(0), rows.amax(0), torch.stack(output.aminmax())
-        old = seen.setdefault(layer, Seen(low, high, ends, inputs[0] is last_normed[0]))
+        old = seen.setdefault(layer, Seen(low, high, ends, latest.get(inputs[0])))
         old.lowest, old.highest = old.lowest.minimum(low), old.highest.maximum(high)
         old.output_range = torch.stack(torch.cat([old.output_range, ends]).aminmax())
         if isinstance(layer, nn.Linear):
@@ -53,7 +57,7 @@ def observe(module: nn.Module, layers: Iterable[nn.Module], run: Callable[[], ob
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(record))
-        for norm in filter(lambda each: isinstance(each, nn.LayerNorm), module.modules()):
-            hooks.enter_context(norm.register_forward_hook(lambda _, __, output: last_normed.append(output)))
+        for source in filter(lambda each: isinstance(each, nn.LayerNorm | nn.SiLU), module.modules()):
+            hooks.enter_context(source.register_forward_hook(note))
         run()
     return seen

@@ -12,7 +12,15 @@ from torchvision.ops import FrozenBatchNorm2d
 from ...models import Exportable, Form
 from .calibration import Seen, observe
 from .half import Halved
-from .int8 import FixedLinear, OneRangeLinear, OneZeroLinear, PixelLinear, QuantisedConvolution, RowWiseLinear
+from .int8 import (
+    FixedLinear,
+    GroupedLinear,
+    OneRangeLinear,
+    OneZeroLinear,
+    PixelLinear,
+    QuantisedConvolution,
+    RowWiseLinear,
+)
 from .qdq import PairedConvolution, PairedLinear
 
 # A linear layer gets fixed scales only if they change its output by no more than this share.
@@ -89,8 +97,9 @@ def _for_onnx_runtime(layer: nn.Linear | nn.Conv2d, seen: Seen) -> nn.Module | N
         return row_wise
     allowed = max(_GROWTHS[0] * error, min(_GROWTHS[1] * error, _SLIGHT_ERROR))
     # Scaling counts where the inputs outnumber the outputs, unless a norm does it at no cost.
-    costly = layer.in_features > layer.out_features and not seen.normed
-    for form in (OneRangeLinear, OneZeroLinear) if costly else ():
+    costly = layer.in_features > layer.out_features and not isinstance(seen.source, nn.LayerNorm)
+    grouped = [GroupedLinear] if isinstance(seen.source, nn.SiLU) else []
+    for form in (OneRangeLinear, *grouped, OneZeroLinear) if costly else ():
         if _error(quicker := form(layer, seen), layer, seen) <= allowed:
             return quicker
     return fixed

@@ -17,6 +17,9 @@ from .calibration import Seen
 # Weights keep 7 bits: without VNNI, x86 adds pairs of products in 16 bits, which 8-bit weights would overflow.
 _LARGEST_WEIGHT = 63
 _LARGEST_INPUT = 255
+# Where groups of channels end, as shares of them all, from the widest. A few are far wider than the rest.
+GROUP_ENDS = 1 / 192, 1 / 48, 1 / 12, 1 / 4, 1 / 2, 1
+_LEFT_TO_WEIGHTS = 0.4  # the power of the groups' spreads that is not evened out, as in `Seen.evened`
 
 
 def integer_weights(weight: Tensor, largest: int) -> tuple[Tensor, Tensor]:
@@ -107,6 +110,20 @@ class OneZeroLinear(FixedLinear):
 
     def _integers(self, values: Tensor) -> Tensor:
         return quantise(values * self.gain, self.one, self.shift)
+
+
+class GroupedLinear(FixedLinear):
+    """Channels of like spread share a range. Behind a SiLU, a rewrite rule then spares both passes."""
+
+    def _ranges(self, seen: Seen) -> tuple[Tensor, Tensor]:
+        spreads = (seen.highest - seen.lowest).clamp(min=1e-12)
+        gain, shift = torch.empty_like(spreads), torch.empty_like(spreads)
+        ends = [round(share * len(spreads)) for share in GROUP_ENDS]
+        for group in filter(len, spreads.argsort(descending=True, stable=True).tensor_split(ends)):
+            widening = (spreads.max() / spreads[group].max()) ** _LEFT_TO_WEIGHTS
+            step, zero = _unsigned(widening * seen.lowest[group].min(), widening * seen.highest[group].max())
+            gain[group], shift[group] = 1 / step, zero.float()
+        return gain, shift
 
 
 class OneRangeLinear(FixedLinear):

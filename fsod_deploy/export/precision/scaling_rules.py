@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnxscript.rewriter import pattern
 
+from .int8 import GROUP_ENDS
+
 
 def _product(op: Any, integers: Any, weight: Any, one: Any, steps: Any, bias: Any) -> Any:
     return op.MatMulIntegerToFloat(integers, weight, one, steps, None, None, bias, _domain="com.microsoft")
@@ -106,6 +108,53 @@ _UNMOVED_INPUTS = pattern.RewriteRuleSet(
 )
 
 
+def _silu(op: Any, values: Any) -> Any:
+    return op.Mul(values, op.Sigmoid(values))
+
+
+def _groups(gain: ir.Value, shift: ir.Value) -> list[Any]:
+    """The channels that share each range, if there are a few ranges and their shifts are zero points. Else none."""
+    if gain.const_value is None or shift.const_value is None or gain.shape != shift.shape:
+        return []
+    ranges, owners = np.unique(
+        [np.asarray(gain.const_value), np.asarray(shift.const_value)], axis=1, return_inverse=True
+    )
+    if len(ranges.T) > len(GROUP_ENDS) or not np.isin(ranges[1], range(256)).all():
+        return []
+    return [np.flatnonzero(owners == index) for index in range(len(ranges.T))]
+
+
+def _mlp_by_groups(
+    op: Any, x: Any, unit: Any, up: Any, up_steps: Any, up_bias: Any, gain: Any, shift: Any, down: Any, **rest: Any
+) -> Any:
+    groups, parts = _groups(gain, shift), []
+
+    def constant(name: str, values: Any) -> Any:
+        return op.initializer(ir.tensor(np.array(values, order="C")), f"{down.name}.{name}")
+
+    for number, group in enumerate(groups):
+        weight, steps, bias = (
+            constant(f"{name}{number}", np.asarray(each.const_value)[..., group])
+            for name, each in (("weight", up), ("steps", up_steps), ("bias", up_bias))
+        )
+        step = constant(f"step{number}", np.reciprocal(np.asarray(gain.const_value)[group[0]]))
+        zero = constant(f"zero{number}", np.asarray(shift.const_value)[group[0]].astype(np.uint8))
+        parts.append(op.QuantizeLinear(_silu(op, _product(op, x, weight, unit, steps, bias)), step, zero))
+    moved = constant("grouped", np.asarray(down.const_value)[np.concatenate(groups)])
+    return _product(op, op.Concat(*parts, axis=-1), moved, **rest)
+
+
+# An MLP's neurons are computed a group at a time. Each is rounded as it is, while it is in the processor's cache.
+_GROUPED_NEURONS = pattern.RewriteRule(
+    lambda op, x, unit, up, up_steps, up_bias, gain, shift, down, one, steps, bias: _fixed_linear(
+        op, _silu(op, _product(op, x, up, unit, up_steps, up_bias)), gain, shift, down, one, steps, bias
+    ),
+    _mlp_by_groups,
+    lambda context, gain, shift, **_: bool(_groups(gain, shift)),
+)
+
+
 def spare_scaling(model: ir.Model) -> int:
     """How many changes it made."""
-    return sum(rules.apply_to_model(model) for rules in (_SCALED_NORM, _SCALED_VALUES, _UNMOVED_INPUTS))
+    every = _SCALED_NORM, _SCALED_VALUES, _UNMOVED_INPUTS, _GROUPED_NEURONS
+    return sum(rules.apply_to_model(model) for rules in every)

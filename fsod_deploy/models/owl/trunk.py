@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.activations import QuickGELUActivation
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from ...data import Size
@@ -12,6 +13,8 @@ from ..interface import Features, Form, Trunk
 from .grid import Grid
 from .merging import Merger, Scheme, among_all
 from .sublayers import Sublayer, sublayers_of
+
+_QUICK_GELU_SLOPE = 1.702
 
 
 class OwlTrunk(Trunk):
@@ -60,6 +63,8 @@ class OwlTrunk(Trunk):
         self.on_pixels.weight = nn.Parameter(weight.permute(0, 2, 3, 1).flatten(1), requires_grad=False)
         self.on_pixels.bias = nn.Parameter(-(weight * self.mean).sum(dim=(1, 2, 3)), requires_grad=False)
         embeddings.patch_embedding = None
+        for layer in self.vision.encoder.layers:
+            _to_silu(layer.mlp)
 
     def pixel_layers(self) -> Iterable[nn.Module]:
         return [self.on_pixels] if self.on_pixels else []
@@ -140,3 +145,12 @@ class OwlTrunk(Trunk):
         tokens = self.vision.post_layernorm(tokens).reshape(-1, self.length, depth)
         patches = self.merge_norm(tokens[:, 1:] * tokens[:, :1]).reshape(-1, views * (self.length - 1), depth)
         return {"patches": patches} | ({"way": self._way(size)[:, None].float()} if self.grid.turning else {})
+
+
+def _to_silu(mlp: Any) -> None:
+    """QuickGELU is a SiLU between two factors, which the layers around it can take. That spares a pass."""
+    if isinstance(mlp.activation_fn, QuickGELUActivation):
+        mlp.activation_fn = nn.SiLU()
+        mlp.fc1.weight = nn.Parameter(mlp.fc1.weight * _QUICK_GELU_SLOPE, requires_grad=False)
+        mlp.fc1.bias = nn.Parameter(mlp.fc1.bias * _QUICK_GELU_SLOPE, requires_grad=False)
+        mlp.fc2.weight = nn.Parameter(mlp.fc2.weight / _QUICK_GELU_SLOPE, requires_grad=False)

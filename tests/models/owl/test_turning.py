@@ -70,10 +70,11 @@ def test_a_turned_image_is_trained_on_the_boxes_that_it_is_answered_with(tiny_ow
     assert losses["loss_cls"].mean > 0
 
 
-def test_the_pass_for_a_cpus_int8_takes_the_same_patches(tiny_owl):
+def test_the_pass_for_a_cpus_int8_gives_the_same_features(tiny_owl):
     network = lively(TURNING, tiny_owl)
     expected = features_of(network, STANDING, LYING)
     network.trunk.rearrange("onnx_cpu")
+    assert any(isinstance(layer, torch.nn.SiLU) for layer in network.trunk.modules())
     torch.testing.assert_close(features_of(network, STANDING, LYING), expected, atol=1e-3, rtol=0)
 
 
