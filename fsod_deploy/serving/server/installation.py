@@ -16,6 +16,14 @@ from ...errors import FsodError
 _INSTALL = "pip install '.[serve]', in the project's folder (the extra fsod-deploy[serve])"
 _CONTAINER = "Use the project's Dockerfile, or put a tritonserver on PATH."
 _STUB = "triton_python_backend_stub"
+_ALLOCATOR = {
+    # glibc would raise these by itself, and keep hundreds of megabytes after a burst of large requests. What it keeps
+    # still holds a usual image's buffers, which would otherwise be faulted in for each.
+    "MALLOC_MMAP_THRESHOLD_": "4000000",
+    "MALLOC_TRIM_THRESHOLD_": "32000000",
+    # Each pass reads all the weights, which is a few percent quicker from huge pages.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class TritonUnavailable(FsodError):
@@ -32,8 +40,7 @@ class Installation:
         environment = dict(os.environ)
         # numpy's BLAS would start a thread per core in every Python step, and none of them multiplies matrices.
         environment["OPENBLAS_NUM_THREADS"] = "1"
-        # glibc would raise these by itself, and keep hundreds of megabytes after a burst of large requests.
-        environment = {"MALLOC_MMAP_THRESHOLD_": "4000000", "MALLOC_TRIM_THRESHOLD_": "8000000"} | environment
+        environment = _ALLOCATOR | environment
         if not self.embedded:
             return [str(self.binary)], environment
 
