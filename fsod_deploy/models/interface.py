@@ -173,6 +173,7 @@ class Network(nn.Module, ABC):
     base: BaseWeights
     score_floor: float
     own_side: int | None = None  # of the square canvas that its positions were learned on
+    turning: bool | None = None  # whether it is set to turn its canvas with each image; None where it cannot
 
     @abstractmethod
     def parts(self) -> dict[str, list[nn.Parameter]]:

@@ -21,7 +21,9 @@ class Survey:
     detected_sizes: Sequence[float] = ()  # of that head's answers. Few drawn boxes are larger than the usual object.
     own_side: int | None = None  # of the square that the base weights were trained on, if that is not `window`
     from_imagenet: bool = False  # only the backbone has weights, so the rest may take any shape
-    elongation: float | None = None  # where some images lie and some stand: their usual long side over the short one
+    # Where some images lie and some stand, and a canvas may turn with them: their usual long side over the short one.
+    elongation: float | None = None
+    turning: bool = False  # whether the network is set to turn already
 
     @property
     def median_size(self) -> float:

@@ -63,7 +63,7 @@ def scouted(context: Context, plan: Plan | None = None) -> tuple[Trainer, Survey
 def under(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
     """What the user set stays as it is, but for a model that the plan replaces, with its own settings."""
     if "model" not in plan.settings:
-        of_its_canvas = {"positions", "turning"} if "size" in given else {"turning"} if "tiles" in given else set()
+        of_its_canvas = {"positions", "turning"} if "size" in given else set()
         return {key: value for key, value in plan.settings.items() if key not in of_its_canvas} | dict(given)
     own = {*make_recipe(given).family.settings, "prompts", "class_vectors", "model"}
     return plan.settings | {key: value for key, value in given.items() if key not in own}

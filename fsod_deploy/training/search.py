@@ -22,7 +22,7 @@ LOW_RECALL = 0.4
 _LOW_AP = 5.0
 # What says how a trunk is trained, or on which canvas. A scout does without them.
 _DEPTH = {"size", "train", "steps", "batch_size", "accumulation_steps", "learning_rate", "part_rates", "warmup_steps"}
-_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "sampled_boxes", "training_proposals", "positions", "turning"}
+_DEPTH |= {"weight_decay", "l2_sp", "crop", "folds", "sampled_boxes", "training_proposals", "positions"}
 
 
 def scout_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,15 +31,16 @@ def scout_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def survey_of(trainer: Trainer, zero_shot_ap: float | None = None, trained_ap: float | None = None) -> Survey:
-    samples, canvas = trainer.shots.samples, trainer.network.canvas
+    samples, network, recipe = trainer.shots.samples, trainer.network, trainer.recipe
     sizes = [size for one in samples for size in _sizes(one.boxes[~one.crowd], one)]
     aspects = [sample.width / sample.height for sample in samples]
-    elongation = median(max(each, 1 / each) for each in aspects) if min(aspects) < 1 < max(aspects) else None
-    window = canvas.height, canvas.width
-    survey = Survey(
-        trainer.recipe.model, median(aspects), sizes, window, zero_shot_ap, trained_ap, elongation=elongation
-    )
-    return replace(survey, own_side=trainer.network.own_side, from_imagenet=trainer.recipe.weights == "imagenet")
+    window = network.canvas.height, network.canvas.width
+    survey = Survey(recipe.model, median(aspects), sizes, window, zero_shot_ap, trained_ap)
+    may_turn = network.turning is not None and recipe.family_settings.get("turning", True)
+    if may_turn and min(aspects) < 1 < max(aspects):
+        survey = replace(survey, elongation=median(max(each, 1 / each) for each in aspects))
+    imagenet = recipe.weights == "imagenet"
+    return replace(survey, own_side=network.own_side, from_imagenet=imagenet, turning=bool(network.turning))
 
 
 def _sizes(boxes: NDArray[np.floating[Any]], sample: Sample) -> list[float]:

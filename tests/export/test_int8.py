@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import numpy as np
 import onnx
@@ -226,6 +227,21 @@ def test_neurons_behind_a_silu_are_rounded_in_groups_without_being_scaled(tmp_pa
     kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
     assert kinds.count("MatMulIntegerToFloat") == 1 + (6 if grouped else 1)
     assert not grouped or kinds.count("Mul") == 1 + 6  # the first layer's scaling, and each SiLU's
+
+
+@torch.no_grad()
+def test_each_of_owls_mlps_can_be_computed_in_groups(tiny_owl, tmp_path, monkeypatch):
+    def stand_in(layer, seen):
+        return (GroupedLinear if isinstance(seen.source, nn.SiLU) else FixedLinear)(layer, seen)
+
+    monkeypatch.setattr(sys.modules[Conversion.__module__], "_for_onnx_runtime", stand_in)
+    trunk = build_network(OwlSpec("owlvit-b32", 1), tiny_owl).trunk
+    pixels = torch.randint(256, (2, 192, 192, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    converted, path = at_precision(trunk, "int8", "onnx", lambda it: it(pixels, None)), tmp_path / "trunk.onnx"
+    write_graph(converted, lambda it, named: it(named["pixels"], None), {"pixels": pixels[:1]}, ["patches"], path)
+    found = OnnxSession(path, "cpu").run({"pixels": pixels.numpy()})["patches"]
+    assert error(found, trunk(pixels, None)["patches"]) < 0.05
+    assert [node.op_type for node in onnx.load(path).graph.node].count("Sigmoid") == 3 * 4  # blocks, and groups of 16
 
 
 def test_a_layers_harm_is_its_error_in_what_is_confident():

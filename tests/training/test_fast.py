@@ -109,24 +109,41 @@ def test_the_canvas_follows_the_objects_size_and_the_images_shape(model, aspect,
     assert all(make_recipe(plan.settings | {"model": model}) for plan in plans)
 
 
-@pytest.mark.parametrize(
-    ("shapes", "expected"),
-    [
-        ([(80, 60), (80, 60), (60, 80)], {"size": "768x576", "turning": True}),
-        ([(80, 60), (60, 80)], {"size": "576x768", "turning": True}),
-        ([(80, 60), (80, 60), (70, 70)], {"size": "768x576"}),
-    ],
-)
-def test_the_canvas_turns_where_some_images_lie_and_some_stand(shapes, expected):
+MIXED = [(80, 60), (80, 60), (60, 80)]
+
+
+def surveyed(shapes, window=(768, 768), turns=False, **given):
+    """Of small objects. `turns` is the network's, which is None with tiles."""
     boxes = {"boxes": np.array([[0.0, 0, 4, 4]]), "crowd": np.array([False])}
     trainer = SimpleNamespace(
         shots=SimpleNamespace(samples=[SimpleNamespace(height=h, width=w, **boxes) for h, w in shapes]),
-        network=SimpleNamespace(canvas=Canvas(768, 768, "stretch", "bicubic"), own_side=768),
-        recipe=make_recipe({"model": "owlvit-b32"}),
+        network=SimpleNamespace(canvas=Canvas(*window, "stretch", "bicubic"), own_side=768, turning=turns),
+        recipe=make_recipe({"model": "owlvit-b32", **given}),
     )
-    (plan,) = family_of("owlvit-b32").fast_plans(search.survey_of(trainer), 1)
-    assert (plan.settings, plan.keeps_detail) == (expected | {"positions": "cropped"}, True)
-    assert "turning" not in under(plan, {"tiles": "2x2"}) | under(plan, {"size": "640x480"})
+    return search.survey_of(trainer)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "more", "expected"),
+    [
+        (MIXED, {}, [("768x576", True)]),
+        (MIXED[1:], {}, [("576x768", True)]),
+        ([(80, 60), (80, 60), (70, 70)], {}, [("768x576", None)]),
+        (MIXED[1:], {"turning": False}, []),
+        (MIXED[1:], {"turns": None}, []),
+        (MIXED, {"window": (768, 576)}, [("768x576", True)]),
+        (MIXED, {"window": (576, 768), "turns": True}, []),
+    ],
+)
+def test_the_canvas_turns_where_some_images_lie_and_some_stand_if_it_may(shapes, more, expected):
+    plans = family_of("owlvit-b32").fast_plans(surveyed(shapes, **more), 1)
+    assert [(plan.settings["size"], plan.settings.get("turning")) for plan in plans] == expected
+    assert all(plan.keeps_detail and "turning" not in under(plan, {"size": "640x480"}) for plan in plans)
+
+
+def test_no_plan_gives_a_turning_network_tiles():
+    plans = [family_of("owlvit-b32").plan(surveyed(MIXED, turns=turns)) for turns in (False, True)]
+    assert ["tiles" in plan.settings for plan in plans] == [True, False]
 
 
 def test_a_machine_that_slows_down_between_candidates_leaves_their_ratio(monkeypatch):

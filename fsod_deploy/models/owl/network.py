@@ -48,6 +48,7 @@ class Owl(Network):
             raise FsodError("A turning canvas has no tiles. Leave out either `turning` or --tiles.")
         grid = Grid(window, variant.patch, tiles, spec.turning and window.height != window.width)
         self.spec, self.own_side = spec, own
+        self.turning = spec.turning if tiles == (1, 1) else None
         self.base = pretrained.base
         self.canvas = Canvas(*grid.canvas, "turn" if grid.turning else variant.fit, variant.resample)
         self.score_floor = 0.001

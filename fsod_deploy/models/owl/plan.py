@@ -40,6 +40,8 @@ def plan(survey: Survey) -> Plan:
         return _adapted(*canvas, patch, _PATCH_PASSES, {"positions": "resampled"} if too_wide else {})
     if (small := share_under(_SMALL)) < _SHARE_OF_SMALL:
         return Plan({}, "the model knows such objects, and they are large")
+    if survey.turning:
+        return Plan({}, "a turning canvas has no tiles, which would suit these small objects")
     tiles = "2x2"
     if share_under(_TINY) >= _SHARE_OF_SMALL and _elongation(survey) >= _WIDE:
         tiles = "2x3" if survey.aspect > 1 else "3x2"
@@ -67,7 +69,8 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
     most = side**2 * next((kept for least, kept in _UNDISTORTED.items() if _elongation(survey) >= least), 1)
     height, width = canvas(share * min(wanted, most), reach_of(side) if _elongation(survey) >= _WIDE else side)
-    has_it = (height, width) == survey.window or (share == 1 and min(wanted, most) == side**2)
+    tried = [survey.window, survey.window[::-1]] if survey.turning else [] if survey.elongation else [survey.window]
+    has_it = (height, width) in tried or (share == 1 and min(wanted, most) == side**2)
     if has_it or height * width > _WORTH_TRYING * (side * patch) ** 2:
         return []
     settings = {"size": f"{height}x{width}", **layout}

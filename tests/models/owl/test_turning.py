@@ -81,7 +81,8 @@ def test_the_pass_for_a_cpus_int8_gives_the_same_features(tiny_owl):
 def test_tiles_are_refused_with_it_and_end_it_in_a_run_that_goes_on(tiny_owl):
     with pytest.raises(FsodError, match="no tiles"):
         build_network(SPEC.with_settings({"tiles": (2, 2), "turning": True}), tiny_owl)
-    assert [TURNING.with_settings(settings).turning for settings in ({}, {"tiles": (2, 2)})] == [True, False]
+    specs = [SPEC, *(TURNING.with_settings(settings) for settings in ({}, {"tiles": (2, 2)}))]
+    assert [build_network(spec, tiny_owl).turning for spec in specs] == [False, True, None]
 
 
 @pytest.mark.parametrize(("format", "name"), [("onnx", "repo"), ("standalone", "one.onnx")])
