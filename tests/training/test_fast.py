@@ -180,7 +180,7 @@ def test_it_prints_and_plots_its_points(workbench, tiny_owl, tmp_path, counted):
     cuts = stored(run, "metrics")["cuts"]
     (chosen,) = (cut for cut in cuts if cut["chosen"])
     assert chosen["milliseconds"] == min(cut["milliseconds"] for cut in cuts) < cuts[0]["milliseconds"]
-    assert [0 < (cut["agreement"] or 0) < 1 for cut in cuts] == [False] + [True] * (len(cuts) - 1)
+    assert [0 < (cut["agreement"] or 0) < 1 for cut in cuts] == [False, False, True, True, True]  # two canvases
     assert cuts[-1]["gigaflops"] < cuts[0]["gigaflops"]
     assert all(text in result.stdout for text in (f"Chose {chosen['name']}: ", "on paper", "--precision int8"))
     assert (run.path / "report.html").read_text().count("<circle class=other") == len(cuts) - 1

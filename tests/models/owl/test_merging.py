@@ -65,7 +65,7 @@ def test_merging_tokens_that_are_equal_changes_nothing(tiny_owl, form, monkeypat
     kinds = torch.tensor([0, 3, 4] + [1] * 16 + [2] * 18)
     tokens = torch.randn(5, trunk.positions.shape[2], generator=torch.Generator().manual_seed(0))
     tokens[3:] *= torch.tensor([[3], [4]])
-    trunk.embed = lambda _: tokens[kinds]
+    trunk.embed = lambda *_: tokens[kinds]
     whole = trunk(None, None)["patches"]
     trunk.merge_background(2 / 36, SCHEMES[2]).probe.copy_(normalised(tokens[3:]).sum(dim=0))
     torch.testing.assert_close(trunk(None, None)["patches"], whole, atol=1e-3, rtol=0)
