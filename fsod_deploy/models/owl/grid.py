@@ -26,6 +26,10 @@ class Grid:
     def cells(self) -> Size:
         return Size(self.window.height // self.patch, self.window.width // self.patch)
 
+    def padded(self, sides: Size) -> Size:
+        """On a turning grid, the square that holds `sides` both ways."""
+        return Size(max(sides), max(sides)) if self.turning else sides
+
     @property
     def canvas(self) -> Size:
         sides = zip(self.window, self.tiles, strict=True)
@@ -69,6 +73,6 @@ class Grid:
     def frames(self) -> Tensor:
         """[R, 4]: for each patch, the x1, y1, x2, y2 on the canvas of the view that it belongs to."""
         tiles = [(left, top, left + self.window.width, top + self.window.height) for top, left in self.tile_corners]
-        height, width = [max(self.window)] * 2 if self.turning else self.canvas
+        height, width = self.padded(self.canvas)
         frames = torch.tensor([(0, 0, width, height), *tiles], dtype=torch.float32)
         return frames.repeat_interleave(self.cells.height * self.cells.width, dim=0)

@@ -69,12 +69,18 @@ def fast_plans(survey: Survey, share: float) -> list[Plan]:
     wanted = max((_LARGE / survey.median_size) ** 2, _FEWEST_PATCHES)
     most = side**2 * next((kept for least, kept in _UNDISTORTED.items() if _elongation(survey) >= least), 1)
     height, width = canvas(share * min(wanted, most), reach_of(side) if _elongation(survey) >= _WIDE else side)
-    tried = [survey.window, survey.window[::-1]] if survey.turning else [] if survey.elongation else [survey.window]
-    has_it = (height, width) in tried or (share == 1 and min(wanted, most) == side**2)
+    has_it = _has_canvas(survey, height, width) or (share == 1 and min(wanted, most) == side**2)
     if has_it or height * width > _WORTH_TRYING * (side * patch) ** 2:
         return []
     settings = {"size": f"{height}x{width}", **layout}
     return [Plan(settings, "that suits the images and their objects", keeps_detail=share == 1 and wanted >= most)]
+
+
+def _has_canvas(survey: Survey, height: int, width: int) -> bool:
+    """Whether the surveyed network has it already. One that does not turn lacks any canvas that should."""
+    if survey.turning:
+        return survey.window in ((height, width), (width, height))
+    return survey.window == (height, width) and not survey.elongation
 
 
 def _elongation(survey: Survey) -> float:

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers.activations import QuickGELUActivation
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from ...data import Size
 from ..interface import Features, Form, Trunk
 from .grid import Grid
 from .merging import Merger, Scheme, among_all
@@ -32,21 +31,19 @@ class OwlTrunk(Trunk):
         self.mean = nn.Buffer(255 * torch.tensor(OPENAI_CLIP_MEAN)[:, None, None], persistent=False)
         self.gain = nn.Buffer(1 / (255 * torch.tensor(OPENAI_CLIP_STD)[:, None, None]), persistent=False)
         # Positions are made once, for this window. So they are a constant here, and never trained.
-        own, tokens = (
-            vision.embeddings.position_embedding.weight,
-            torch.empty(1, self.length, vision.config.hidden_size),
-        )
+        own = vision.embeddings.position_embedding.weight
 
         def positions_of(one: Grid) -> Tensor:
             if cropped:
                 return one.corner_of(own[1:])
+            tokens = torch.empty(1, self.length, vision.config.hidden_size)
             return vision.embeddings.interpolate_pos_encoding(tokens, *one.window)[0, 1:]
 
         positions = grid.each_way(positions_of)
         positions = torch.cat([own[:1].expand(len(positions), 1, -1), positions], dim=1)
         self.positions = nn.Buffer(positions.detach(), persistent=False)  # [ways, length, D]
         # The patches of a view, with a turning canvas's padding, and the numbers of those that each way fills.
-        self.given = Size(*[max(grid.cells)] * 2) if grid.turning else grid.cells
+        self.given = grid.padded(grid.cells)
         numbers = torch.arange(self.given.height * self.given.width).reshape(self.given)
         filled = grid.each_way(lambda one: numbers[: one.cells.height, : one.cells.width].flatten())
         self.filled = nn.Buffer(filled, persistent=False)
