@@ -15,8 +15,10 @@ sys.path.insert(0, str(Path(__file__).parent))
 
 from fsod_deploy.errors import FsodError, ImageError
 from fsod_deploy.runtime import (
+    ADMITTED,
     FULL_QUEUE,
     LAST,
+    RELAYED,
     SLOTTED,
     Admission,
     Canvas,
@@ -47,9 +49,10 @@ class TritonPythonModel:
             self._decoded = Counters(triton, args["model_name"], "fsod_gpu_decoded_images_total", "Decoded by DALI")
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        room = self._admission.admit(len(requests)) if self._admission else len(requests)
-        ready = self._side_by_side(requests[:room])
-        answers = [self._answer(request, own) for request, own in zip_longest(requests, ready)]
+        new = [request for request in requests if triton.get_input_tensor_by_name(request, ADMITTED) is None]
+        refused = new[self._admission.admit(len(new)) :] if self._admission else []
+        ready = iter(self._side_by_side([request for request in requests if request not in refused]))
+        answers = [self._answer(request, None if request in refused else next(ready)) for request in requests]
         if self._decoder and self._decoder.decoded:
             self._decoded.add(self._decoder.decoded, {})
             self._decoder.decoded = 0
@@ -79,6 +82,8 @@ class TritonPythonModel:
             return triton.InferenceResponse(error=triton.TritonError(str(error), triton.TritonError.INVALID_ARG))
         outputs = stacked(prepared)
         outputs |= dict.fromkeys(slotted, outputs["original_size"])
+        if RELAYED in request.requested_output_names():
+            outputs[RELAYED] = triton.get_input_tensor_by_name(request, "image").as_numpy()
         return triton.InferenceResponse([triton.Tensor(name, array) for name, array in outputs.items()])
 
     def _count_refusal(self, slotted: list[str]) -> None:

@@ -107,7 +107,9 @@ from .steps.slicing import SlicingStep as SlicingStep
 from .steps.sources import PREPROCESS_REVISION as PREPROCESS_REVISION
 from .steps.sources import sources_of as sources_of
 from .steps.sources import write_files as write_files
+from .steps.support import ADMITTED as ADMITTED
 from .steps.support import LAST as LAST
+from .steps.support import RELAYED as RELAYED
 from .steps.support import SLOTTED as SLOTTED
 from .steps.support import TICKET as TICKET
 from .steps.support import Counters as Counters

@@ -223,6 +223,6 @@ def test_a_server_decodes_with_dali_for_the_tasks_that_have_passed(tmp_path, pho
         for image in (jpeg, encode(halves())):
             found = both.predict(image)
             np.testing.assert_allclose(found["toy"].scores, found["unchecked"].scores, atol=0.01)
-        with fsod_deploy.load(f"{server.grpc_url}/toy") as toy, pytest.raises(ImageError):
-            toy.predict(jpeg[:700])
+        with pytest.raises(ImageError):
+            both.predict(jpeg[:700])
         assert metric(server, "fsod_gpu_decoded_images_total") == 1

@@ -55,7 +55,7 @@ def obliging(tmp_path_factory):
     slow = busy_trunk("int64[2] sides = {3000,3000}")
     export_toy(repository, "sliced", decoding=replace(DECODING, slice=96), write_trunk=slow, trunk_key="slow")
     step.write_text(
-        step.read_text().replace("        room = ", f"        exec(open({str(line)!r}).read())\n        room = ")
+        step.read_text().replace("        new = ", f"        exec(open({str(line)!r}).read())\n        new = ")
     )
     with pytest.MonkeyPatch.context() as patch, free_server(repository, device="cpu", live=True) as server:
         patch.setattr(supervisor, "MOST_DEATHS", 99)

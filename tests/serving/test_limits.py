@@ -93,7 +93,7 @@ def test_requests_in_flight_finish_when_the_server_stops(slow, protocol):
             __import__("time").sleep(0.01)
 """
     source = step / "1" / "model.py"
-    source.write_text(source.read_text().replace("        room = ", hold + "        room = "))
+    source.write_text(source.read_text().replace("        new = ", hold + "        new = "))
 
     def arrived():  # in this order, a request that moves on meanwhile is not counted twice
         return len(taken.read_text()) + metric(server, "nv_inference_pending_request_count", model=step.name)

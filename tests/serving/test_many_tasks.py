@@ -1,10 +1,13 @@
 import json
 import os
 import signal
+import time
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
+from http.client import HTTPConnection
 
 import numpy as np
 import pytest
@@ -84,6 +87,42 @@ def test_a_plain_client_pays_for_one_pass_of_only_the_trunks_that_it_needs(tmp_p
         assert [passes(server, step) for step in steps] == [1, 1, 0, 0]
         assert len(client.infer("all-tasks", [image]).get_response().outputs) == 15
         assert [passes(server, step) for step in steps] == [2, 2, 1, 1]
+
+
+@pytest.fixture(scope="module")
+def unlike(tmp_path_factory):
+    """Its tasks have two first steps, and three share a trunk."""
+    repository = tmp_path_factory.mktemp("unlike")
+    for name in "abc":
+        export_toy(repository, name)
+    apart = export_toy(repository, "d", trunk_key="other", canvas=Canvas(32, 48, "stretch", "bilinear")).steps
+    with free_server(repository) as server, fsod_deploy.load_tasks(server.grpc_url) as group:
+        yield server, group, apart
+
+
+def test_a_damaged_image_is_refused_by_one_first_step_before_another_reads_it(unlike):
+    server, group, apart = unlike
+    pid, damaged = server.pid, encode(halves(), "JPEG")[:-30]
+    for _ in range(300):
+        with pytest.raises(ImageError, match="truncated"):
+            group.predict(damaged)
+    assert metric(server, "nv_inference_request_failure_total", model=apart.preprocess) == 0
+    assert [len(found) for found in group.predict(halves()).values()] == [2] * 4
+    assert server.pid == pid
+
+
+def test_clients_that_leave_at_any_moment_fail_no_step_beside_another(unlike):
+    server, group, apart = unlike
+    pid, data = server.pid, b64encode(encode(halves())).decode()
+    body = json.dumps({"inputs": [{"name": "image", "shape": [1, 1], "datatype": "BYTES", "data": [data]}]})
+    for seconds in np.linspace(0, 0.008, 150):
+        with closing(HTTPConnection(server.http_url[7:])) as connection:
+            connection.request("POST", "/v2/models/all-tasks/infer", body)
+            time.sleep(seconds)
+        assert [len(found) for found in group.predict(halves()).values()] == [2] * 4
+    for step in (apart.preprocess, apart.trunk):
+        assert metric(server, "nv_inference_request_failure_total", model=step) == 0
+    assert server.pid == pid
 
 
 def test_metrics_count_detections_by_class_and_refused_images_by_task(server, repository):

@@ -4,7 +4,7 @@ from importlib.resources import files
 from pathlib import Path, PurePosixPath
 
 # Raise this when the first step is corrected. `serve` then runs its own code in place of an earlier revision's.
-PREPROCESS_REVISION = 3
+PREPROCESS_REVISION = 4
 
 _LIBRARY = {
     "": ("errors",),

@@ -17,6 +17,8 @@ from ..inference import finish
 from ..postprocessing import Decoding, parse_threshold
 
 SLOTTED = "original_size."
+# In `all-tasks`, one first step hands a copy of the images on. The other first steps also get its sizes, as a pass.
+RELAYED, ADMITTED = "relayed_image", "admitted"
 # To stop, `serve` makes this file beside the slots, and sends a request with this parameter. No later one is let in.
 LAST = "last"
 # The parameter by which a server's front can cancel a request.

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ...runtime import TICKET
+from ...runtime import ADMITTED, TICKET
 
 MARKS, GONE = "marks", "gone"  # folders in the server's scratch folder
 
@@ -11,7 +11,7 @@ def extend_step(step: Path, scratch: Path) -> None:
     """Append to the `model.py` in that folder."""
     calls = {
         "activity_mark.py": f"mark_activity(TritonPythonModel, {str(scratch / MARKS)!r})",
-        "gone_clients.py": f"skip_gone_clients(TritonPythonModel, {str(scratch / GONE)!r}, {TICKET!r})",
+        "gone_clients.py": f"skip_gone_clients(TritonPythonModel, {str(scratch / GONE)!r}, {TICKET!r}, {ADMITTED!r})",
     }
     with (step / "model.py").open("a", encoding="utf-8") as file:
         for source, call in calls.items():

@@ -34,7 +34,7 @@ from ...runtime import (
     write_files,
 )
 from .additions import extend_step
-from .wiring import add_slots, pool_config, put_on_slot, set_device, set_parameter
+from .wiring import add_relay, add_slots, pool_config, put_on_slot, set_device, set_parameter
 
 _DECODER = {"gpu": 0}  # as the embedded Triton numbers the one that it uses
 
@@ -96,6 +96,7 @@ class StagingRepository:
         for config in configs.values():
             config.dynamic_batching.preserve_ordering = True  # `ModelManager.drain` relies on it
         add_slots(configs["preprocess"], self._slot_count)
+        add_relay(configs["preprocess"])
         set_parameter(configs["preprocess"], "slots", str(self._slot_folder))
         set_parameter(configs["preprocess"], "queue", self._queue)
         set_parameter(configs["postprocess"], "task", name)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from tritonclient.grpc.model_config_pb2 import TYPE_INT32, TYPE_STRING, ModelConfig, ModelInput, ModelInstanceGroup
 
-from ...runtime import SLOTTED, STATE_PARAMETER
+from ...runtime import ADMITTED, RELAYED, SLOTTED, STATE_PARAMETER
 
 _ORIGINAL = "original_size"
 
@@ -24,6 +24,11 @@ def set_device(config: ModelConfig, device: str | None) -> None:
 def add_slots(preprocess: ModelConfig, count: int) -> None:
     for slot in range(count):
         preprocess.output.add(name=f"{SLOTTED}{slot}", data_type=TYPE_INT32, dims=[2])
+
+
+def add_relay(preprocess: ModelConfig) -> None:
+    preprocess.input.add(name=ADMITTED, data_type=TYPE_INT32, dims=[2], optional=True)
+    preprocess.output.add(name=RELAYED, data_type=TYPE_STRING, dims=[1])
 
 
 def pool_config(graph: ModelConfig, inputs: Iterable[ModelInput], postprocess: ModelConfig, slots: int) -> ModelConfig:
@@ -93,4 +98,17 @@ def all_tasks_config(ensembles: Mapping[str, ModelConfig], version: int, state: 
                 names[tensor] = step.output_map[name]
         for tensor in ensemble.output:
             config.output.add(name=f"{task}/{tensor.name}", data_type=tensor.data_type, dims=tensor.dims)
+    _relay_images(config)
     return config
+
+
+def _relay_images(ensemble: ModelConfig) -> None:
+    """Let the very first step alone read the request's images, and accept or refuse them before any other begins.
+
+    When a step fails, Triton 2.51 frees the request at once, though a step beside it may be about to read it.
+    """
+    readers = [step for step in ensemble.ensemble_scheduling.step if "image" in step.input_map]
+    for step in readers[1:]:
+        readers[0].output_map[RELAYED] = step.input_map["image"] = RELAYED
+        if len(step.input_map) == 1:
+            readers[0].output_map[_ORIGINAL] = step.input_map[ADMITTED] = ADMITTED
