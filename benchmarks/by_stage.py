@@ -51,7 +51,7 @@ def student(folder: Path, small: bool) -> dict[str, Any]:
     from safetensors.torch import save_model
 
     save_model(timm.create_model("mobilenetv4_conv_small"), str(folder / "model.safetensors"))
-    return {"model": "student-mobile", "weights": folder, "size": "128x160" if small else "256x352"}
+    return {"model": "student-mobile-c4", "weights": folder, "size": "128x160" if small else "256x352"}
 
 
 _MODELS = {"detic": detic, "owl": owl, "student": student}

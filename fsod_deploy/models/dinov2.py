@@ -3,12 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from ..errors import FsodError
 from ..files import cache_root
 from .helpers import DINOV2
-from .transformers_files import TransformersFiles
 
 
 def dinov2_folder(folder: str | None, remedy: str) -> Path:
@@ -29,5 +26,9 @@ def dinov2_folder(folder: str | None, remedy: str) -> Path:
 
 def load_dinov2(folder: str | None, remedy: str) -> Any:
     """On a CPU, attention as plain products has the faster backward pass."""
+    from transformers import Dinov2Model  # which takes half a second, and most students do without
+
+    from .transformers_files import TransformersFiles
+
     place = str(dinov2_folder(folder, remedy))
-    return TransformersFiles(place, place, remedy).model(transformers.Dinov2Model, attn_implementation="eager")
+    return TransformersFiles(place, place, remedy).model(Dinov2Model, attn_implementation="eager")

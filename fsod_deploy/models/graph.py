@@ -1,12 +1,13 @@
 """What lets one forward pass serve PyTorch, a CUDA graph and an exported graph."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def constant(values: NDArray[Any], beside: Tensor) -> Tensor:
@@ -25,7 +26,7 @@ def _on_device(content: bytes, dtype: np.dtype[Any], shape: tuple[int, ...], dev
         return torch.tensor(np.frombuffer(content, dtype).reshape(shape), device=device)
 
 
-def in_float(layer: nn.Module, values: Tensor) -> Tensor:
+def in_float(layer: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     """Call a layer in float32, under autocast too."""
     with torch.autocast(values.device.type, enabled=False):
         return layer(values.float())

@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from transformers.utils.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class ImageNetNormalisation(nn.Module):
@@ -10,8 +11,8 @@ class ImageNetNormalisation(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.mean = nn.Buffer(255 * torch.tensor(IMAGENET_DEFAULT_MEAN)[:, None, None], persistent=False)
-        self.gain = nn.Buffer(1 / (255 * torch.tensor(IMAGENET_DEFAULT_STD)[:, None, None]), persistent=False)
+        self.mean = nn.Buffer(255 * torch.tensor(_MEAN)[:, None, None], persistent=False)
+        self.gain = nn.Buffer(1 / (255 * torch.tensor(_STD)[:, None, None]), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
         return (images - self.mean) * self.gain

@@ -45,7 +45,7 @@ MAX_SIDE = 4096
 REST = "rest"  # as `val`: the images that `shots` did not draw
 # What says how a trunk is trained, or on which canvas.
 _DEPTH = {"size", "positions", "crop", "train", "steps", "batch_size", "accumulation_steps", "learning_rate", "folds"}
-_DEPTH |= {"part_rates", "warmup_steps", "weight_decay", "l2_sp", "sampled_boxes", "training_proposals"}
+_DEPTH |= {"part_rates", "muon", "warmup_steps", "weight_decay", "l2_sp", "sampled_boxes", "training_proposals"}
 _FAULTS_SHOWN, _LONGEST_FAULT = 3, 300
 
 
@@ -140,6 +140,7 @@ class Recipe(BaseModel):
     accumulation_steps: Count = 1
     learning_rate: Rate = 2e-5
     part_rates: dict[str, Rate] = {}
+    muon: Names = ()
     warmup_steps: int = Field(10, ge=0)
     weight_decay: float = Field(1e-4, ge=0)
     l2_sp: float = Field(0, ge=0)
@@ -193,7 +194,7 @@ class Recipe(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         named = () if self.train in (("all",), ("auto",)) else self.train
-        for part in (*named, *self.part_rates):
+        for part in (*named, *self.part_rates, *self.muon):
             if part not in (parts := (*self.family.parts, ADAPTERS)):
                 raise ValueError(
                     f"{self.model} has no part {part!r}. --train takes any of {', '.join(parts)}, or all or auto alone"

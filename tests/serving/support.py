@@ -53,11 +53,6 @@ def has_ended(process):
         return True
 
 
-def has_metrics(server):
-    """Triton opens that port after the others, so a server that has just started may have none yet."""
-    return urllib3.request("GET", server.metrics_url, retries=False).status == 200
-
-
 def metric(server, name, **labels):
     """The sum of a server's samples that have these labels."""
     families = text_string_to_metric_families(urllib3.request("GET", server.metrics_url).data.decode())

@@ -17,7 +17,7 @@ from fsod_deploy.data.images import MAX_SENT_BYTES
 from fsod_deploy.runtime import CONFIG_FILE, format_config, read_config
 from fsod_deploy.serving.client import detector as _client
 from tests.export.toy import TRUNK, encode, export_toy, halves, writer_of
-from tests.serving.support import eventually, free_server, has_metrics, metric, under_load
+from tests.serving.support import eventually, free_server, metric, under_load
 
 IMAGE = encode(halves())
 INPUT = {"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [base64.b64encode(IMAGE).decode()]}
@@ -99,7 +99,6 @@ def test_requests_in_flight_finish_when_the_server_stops(slow, protocol):
         return len(taken.read_text()) + metric(server, "nv_inference_pending_request_count", model=step.name)
 
     with ThreadPoolExecutor(4) as pool, free_server(slow) as server:
-        assert eventually(lambda: has_metrics(server))
         toy = fsod_deploy.load(getattr(server, protocol), connection=Connection(retries=0))
         futures = [pool.submit(toy.predict, IMAGE) for _ in range(4)]
         assert eventually(lambda: arrived() == 4)
@@ -150,7 +149,6 @@ def test_a_stop_waits_for_a_request_that_another_instance_could_overtake(tmp_pat
     config.instance_group[0].count = 2
     (tmp_path / steps.trunk / CONFIG_FILE).write_text(format_config(config))
     with ThreadPoolExecutor(1) as pool, free_server(tmp_path) as server:
-        assert eventually(lambda: has_metrics(server))
         toy = fsod_deploy.load(server.grpc_url, connection=Connection(retries=0))
         future = pool.submit(toy.predict, encode(halves(height=16)), 0.1)
         assert eventually(lambda: metric(server, "nv_inference_request_success_total", model=steps.preprocess))

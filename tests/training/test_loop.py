@@ -18,8 +18,8 @@ from fsod_deploy.training.fitting import loop
 from fsod_deploy.training.fitting.augmentation import View
 from fsod_deploy.training.fitting.checkpoints import Checkpoints
 from fsod_deploy.training.fitting.comm import Comm
-from fsod_deploy.training.fitting.loop import schedule
 from fsod_deploy.training.fitting.losses import LiveLossComputer
+from fsod_deploy.training.fitting.optimisers import schedule
 from fsod_deploy.training.fitting.state import state_of
 from fsod_deploy.training.settings import make_recipe
 from fsod_deploy.training.teaching.negatives import class_masks

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from fsod_deploy.evaluation.metrics import Metrics
 from fsod_deploy.evaluation.thresholds import choose_thresholds
-from fsod_deploy.training.fitting.loop import Trained, schedule
+from fsod_deploy.training.fitting.loop import Trained
+from fsod_deploy.training.fitting.optimisers import schedule
 from fsod_deploy.training.folds import deal_folds, held_out_labels, outside
 from fsod_deploy.training.selection.cross_validation import AS_TRAINED, ZERO_SHOT, Candidate, choose, train_and_select
 from fsod_deploy.training.settings import make_recipe

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import save_file
+from torch.optim.swa_utils import update_bn
 
 import fsod_deploy
 from fsod_deploy.data import FoundBoxes, Slicer
@@ -39,7 +40,9 @@ SMALL = {"size": "64x64", "hflip": False}
 def random_backbone(model, folder):
     torch.manual_seed(0)
     name = VARIANTS[model].hub.name.removeprefix("timm/").partition(".")[0]
-    save_file(timm.create_model(name).state_dict(), folder / "model.safetensors")
+    backbone, squares = timm.create_model(name), torch.randn(8, 3, 4, 4)
+    update_bn([torch.nn.functional.interpolate(squares, scale_factor=16)], backbone)  # some students keep these
+    save_file(backbone.state_dict(), folder / "model.safetensors")
     return folder
 
 
@@ -52,8 +55,8 @@ def squares(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def student(squares):
-    weights = random_backbone("student-mobile", squares[2])
-    settings = {"model": "student-mobile", "weights": weights, "negatives": "naive", "steps": 90, "drop": "blue"}
+    weights = random_backbone("student-mobile-c4", squares[2])
+    settings = {"model": "student-mobile-c4", "weights": weights, "negatives": "naive", "steps": 90, "drop": "blue"}
     return fsod_deploy.finetune(squares[0], squares[2] / "run", **settings | SMALL)
 
 
@@ -144,8 +147,10 @@ def test_a_student_learns_from_the_found_boxes_and_beats_a_teacher_that_places_t
         network.head.boxes += torch.tensor([-3.0, -3, 3, 3])
 
     monkeypatch.setattr(Grid, "__init__", loose)
-    run = teach(steps=100, student="student-mobile", student_weights=random_backbone("student-mobile", squares[2]))
-    assert run.model == "student-mobile"
+    run = teach(
+        steps=100, student="student-mobile-c4", student_weights=random_backbone("student-mobile-c4", squares[2])
+    )
+    assert run.model == "student-mobile-c4"
     assert any("more" in image["image"] for image in stored(run, "found")["images"])
     assert fsod_deploy.evaluate(run, squares[1]).ap > run.metrics["student"]["teacher_ap"]
 

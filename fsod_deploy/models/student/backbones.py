@@ -1,5 +1,7 @@
 """A student's backbone maps normalised images [B, 3, H, W] to maps at strides 8 and 16, and most also 32."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from ...data import Size
 from ..dinov2 import load_dinov2
+from ..graph import in_float
 from ..helpers import DINOV2
 from ..tensor_files import read_tensors, take
 from .variants import VARIANTS
@@ -31,7 +34,15 @@ def load_backbone(model: str, weights: Path | None) -> tuple[nn.Module, list[int
     file = file / "model.safetensors" if file.is_dir() else file
     wanted = {key: like for key, like in convolutional.state_dict().items() if like.is_floating_point()}
     convolutional.load_state_dict(take(read_tensors(file), wanted, file, f"a copy of {hub.name}"), strict=False)
+    for layer in convolutional.modules():
+        if isinstance(layer, nn.Conv2d) and layer.groups > 1 and layer.kernel_size != (3, 3):
+            layer.forward = partial(_without_bf16, layer.forward)  # type: ignore[method-assign]
     return convolutional, convolutional.feature_info.channels()
+
+
+def _without_bf16(forward: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+    """On a CPU, the backward pass of a 5 x 5 depthwise convolution takes up to 15 times as long in BF16."""
+    return in_float(forward, values) if torch.is_autocast_enabled("cpu") else forward(values)
 
 
 class Dinov2Backbone(nn.Module):

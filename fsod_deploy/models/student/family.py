@@ -23,11 +23,12 @@ def _defaults(*, model: str, weights: str | None, classifier: str, trains_trunk:
         "mask": "region",
     }
     defaults |= {
-        "learning_rate": 3e-3,
+        "learning_rate": 1e-2,
+        "muon": ("pyramid", "box", "classifier") + ("backbone",) * VARIANTS[model].mobile,
         "part_rates": dict.fromkeys(("stem", "backbone"), VARIANTS[model].backbone_rate),
     }
     if not trains_trunk:
-        return defaults | {"learning_rate": 1e-2, "stop_early": False}
+        return defaults | {"muon": (), "stop_early": False}
     defaults |= {"steps": 1500, "warmup_steps": 20, "weight_decay": 0.05, "folds": 0, "completion_rounds": 2}
     return defaults | {"scale_jitter": 1.3, "colour_jitter": 1.4, "copy_paste": 3, "stop_early": False}
 

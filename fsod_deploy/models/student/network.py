@@ -64,7 +64,7 @@ class Student(Network):
         backbone, widths = load_backbone(spec.model, path)
         for layer in backbone.modules():
             if isinstance(layer, nn.BatchNorm2d):
-                layer.momentum = MOMENTUM
+                layer.momentum = 0 if VARIANTS[spec.model].mobile else MOMENTUM
         self.spec, self.score_floor = spec, 0.002
         self.base = BaseWeights(str(path or "imagenet"), tensors_key(backbone.parameters()))
         self.canvas = Canvas(spec.height or _SIDE, spec.width or _SIDE, "inside", "bicubic", multiple=32)

@@ -76,6 +76,12 @@ class TritonProcess:
         settings = Connection({KEY: self._secret}, timeout, retries=0)
         return closing(HttpTransport("http", self.address.host, self.address.http, settings))
 
+    def has_metrics(self) -> bool:
+        """It opens that port after the others."""
+        with suppress(OSError), socket.create_connection((self.address.host, self.address.metrics), 5):
+            return True
+        return False
+
     def note_steps(self, needed: Collection[str] = ()) -> None:
         """Learn of new step processes, while they still show their model, and of those that have ended."""
         running = {model for each, model in self._steps.items() if _is_alive(each)}

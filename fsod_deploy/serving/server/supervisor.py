@@ -99,7 +99,9 @@ class Supervisor:
     def _await_ready(self) -> None:
         with self.triton.connect(5) as transport:
             self.triton.wait_until(
-                lambda: self._stopping.is_set() or transport.is_ready(), self._start_timeout, self._what
+                lambda: self._stopping.is_set() or (transport.is_ready() and self.triton.has_metrics()),
+                self._start_timeout,
+                self._what,
             )
         self.address = None if self._stopping.is_set() else self.triton.address
         self._ready_since = self._watched = time.monotonic()

@@ -1,9 +1,10 @@
-"""AdamW with a warm-up and a cosine, for any network and any set of its parts, on one device or several."""
+"""The training loop, for any network and any set of its parts, on one device or several."""
 
 import hashlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, cast
 
@@ -13,16 +14,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ...errors import FsodError
-from ...models import Loss, Network, mixed_precision, repeatable, tensors_key
+from ...models import Loss, mixed_precision, repeatable, tensors_key
 from ...prefetching import prefetch
 from ...progress import notice, track
 from ..masks import ClassMask
-from ..settings import Recipe
 from .checkpoints import Checkpoints, stamp
 from .comm import Comm
 from .losses import Input, LossComputer
+from .optimisers import optimisers_of, schedule
 from .sampling import batches, box_shares, repeat_factors
-from .state import State, applied, batch_statistics, parts_of, state_of, trained_parameters
+from .state import State, applied, batch_statistics, state_of, trained_parameters
 
 _GOOD_STATE_EVERY = 20
 
@@ -76,10 +77,10 @@ def train(
     model: nn.Module = _Objective(compute, recipe.l2_sp * _prior_share(compute, masks, images) / len(images))
     if comm.world_size > 1:
         model = DistributedDataParallel(model, find_unused_parameters=True)
-    optimizer = _optimizer(network, recipe)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: schedule(step, steps, recipe.warmup_steps))
+    optimisers, share = optimisers_of(network, recipe), partial(schedule, steps=steps, warmup=recipe.warmup_steps)
+    schedulers = [torch.optim.lr_scheduler.LambdaLR(one, lambda step: share(step)) for one in optimisers]
     scaler = torch.GradScaler(device.type, init_scale=2.0**10, enabled=device.type == "cuda")
-    stateful: dict[str, Any] = {"optimizer": optimizer, "scheduler": scheduler, "scaler": scaler}
+    stateful: dict[str, Any] = {f"state {row}": one for row, one in enumerate((scaler, *optimisers, *schedulers))}
 
     key = _fingerprint(compute, masks, images, steps, stops)
     stored = comm.on_main(lambda: checkpoints.load(key)) or {"step": 0, "now": {}, "states": {}, "history": {}}
@@ -99,16 +100,18 @@ def train(
                 raise Diverged(title, step + 1, good_step, good, recipe.learning_rate)
             if step - good_step >= _GOOD_STATE_EVERY:
                 good_step, good = step, state_of(network)
-            losses["lr"] = recipe.learning_rate * schedule(step, steps, recipe.warmup_steps)
+            losses["lr"] = recipe.learning_rate * share(step)
             for name, value in losses.items():
                 history.setdefault(name, []).append(float(f"{value:.5g}"))
 
-            scaler.unscale_(optimizer)
+            for optimiser in optimisers:
+                scaler.unscale_(optimiser)
             nn.utils.clip_grad_value_(network.parameters(), 1.0)
-            scaler.step(optimizer)
+            for optimiser, scheduler in zip(optimisers, schedulers, strict=True):
+                scaler.step(optimiser)
+                scheduler.step()
             scaler.update()
-            scheduler.step()
-            optimizer.zero_grad()
+            network.zero_grad()
 
             if step + 1 in stops:
                 states[step + 1] = state_of(network)
@@ -125,14 +128,6 @@ def _prior_share(compute: LossComputer, masks: Sequence[ClassMask], images: Sequ
     """What remains of `l2_sp`, which suits the drawn boxes alone. With found ones, the network may move further."""
     drawn = max(sum(len(compute.dataset.samples[image].classes) for image in images), 1)
     return math.sqrt(drawn / (drawn + sum(masks[image].found.confidences.sum() for image in images)))
-
-
-def schedule(step: int, steps: int, warmup: int) -> float:
-    """The share of the full learning rate at `step`, counted from 0. The warm-up is at most half the steps."""
-    warmup = min(warmup, steps // 2)
-    if step < warmup:
-        return (step + 1) / (warmup + 1)
-    return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
 
 
 class _MicroBatch(NamedTuple):
@@ -203,15 +198,6 @@ def _loader(
         return [_MicroBatch(compute.load(own or part[:1]), len(part) / len(batch), not own) for part, own in parts]
 
     return prefetch(load, enumerate(islice(order, steps.start, steps.stop), steps.start))
-
-
-def _optimizer(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
-    groups = [
-        {"params": parameters, "lr": recipe.part_rates.get(name, recipe.learning_rate)}
-        for name, parameters in parts_of(network).items()
-        if name in recipe.parts
-    ]
-    return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
 
 
 def _status(history: LossHistory) -> str:

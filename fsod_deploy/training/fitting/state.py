@@ -47,8 +47,8 @@ def state_of(network: Network) -> State:
 
 @contextmanager
 def batch_statistics(network: Network) -> Iterator[None]:
-    """Within the block, the batch norms that are trained normalise by the batch, and update their statistics."""
-    layers = nn.ModuleList(_trained_batch_norms(network).values()).train()
+    """Within the block, trained batch norms use the batch and update their statistics, unless their momentum is 0."""
+    layers = nn.ModuleList(layer for layer in _trained_batch_norms(network).values() if layer.momentum).train()
     try:
         yield
     finally:

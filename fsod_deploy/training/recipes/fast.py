@@ -28,7 +28,7 @@ from ..students import (
     with_own_steps,
 )
 
-_STUDENTS = "student-mobile", "student-r18-c4"  # from the fastest
+_STUDENTS = "student-mobile-c4", "student-r18-c4"  # from the fastest
 _TIMED_IMAGES = 4
 # While `max_latency` is not met, the canvas shrinks by what is missing and this margin, as far as the last.
 _MARGIN, _LEAST_SHARE = 0.8, 0.1

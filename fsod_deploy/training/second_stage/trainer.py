@@ -20,7 +20,8 @@ from ...progress import track
 from ...runtime import Canvas, Detections
 from ..fitting.checkpoints import Checkpoints, stamp
 from ..fitting.colours import jitter_colours
-from ..fitting.loop import announce_precision, schedule
+from ..fitting.loop import announce_precision
+from ..fitting.optimisers import schedule
 from ..fitting.state import State
 from ..folds import outside, unlabelled_outside
 from .cropping import Cropper
