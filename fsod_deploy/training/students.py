@@ -26,7 +26,7 @@ from .storing.outcome import Outcome
 from .symmetry import TURNS, swapped_classes
 from .teaching.completion import images_to_complete
 
-TIE = 1.0  # in AP. It goes to the student, which is scored before its last stage, and costs far less to serve.
+_TIE = 1.0  # in AP
 _MINUTES = {"cpu": 30, "cuda": 10}
 # Of the time that is left, this much goes to a student's steps, and the rest to labelling again and the second stage.
 _SHARE_OF_STEPS = 0.7
@@ -48,6 +48,11 @@ class Teacher(NamedTuple):
         answers = dict(zip(chain.from_iterable(selection.folds), selection.detections, strict=True))
         folds = student.staged.folds
         return held_out_score(student.labels.held_out(folds), [answers[image] for image in folds[0]]).ap
+
+
+def keeps_up(student_ap: float, teacher_ap: float) -> bool:
+    """A tie goes to the student, which is scored before its last stage, and costs far less to serve."""
+    return student_ap >= teacher_ap - _TIE
 
 
 def check_student(recipe: Recipe, model: str) -> None:

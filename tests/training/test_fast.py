@@ -1,5 +1,7 @@
 """What `fast` tries and chooses. Times are made up from the canvas; the manual's test takes real ones."""
 
+from itertools import cycle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -34,8 +36,9 @@ def contest(train, tiny_student, sighted, monkeypatch):  # noqa: F811
         pixels = network.canvas.height * network.canvas.width
         return 100 if network.spec.model == "owlvit-b32" else pixels / 1e4, "INT8 on paper"
 
-    def contest(student_ap, **settings):
-        monkeypatch.setattr(fast, "held_out_ap", lambda *_: student_ap)
+    def contest(*student_aps, **settings):
+        aps = cycle(student_aps)
+        monkeypatch.setattr(fast, "held_out_ap", lambda *_: next(aps))
         return train(**{"cut": True, "steps": 2, "negatives": "pseudo"} | tiny_student | settings)
 
     monkeypatch.setattr(api, "_new_timer", lambda: latency)
@@ -64,6 +67,16 @@ def test_it_takes_a_student_that_keeps_the_ap_or_the_best_that_meets_a_limit(con
 def test_a_near_tie_goes_to_the_student(contest, monkeypatch):
     monkeypatch.setattr(fast.Teacher, "ap_beside", lambda *_: 40)
     assert contest(39.2).model == "student-dinov2"
+
+
+@pytest.mark.parametrize(("aps", "tried", "chosen"), [((36, 40), 2, 1), ((36, 37), 2, None), ((20, 40), 1, None)])
+def test_a_student_that_falls_a_little_short_gets_a_larger_canvas(contest, monkeypatch, aps, tried, chosen):
+    monkeypatch.setattr(fast.Teacher, "ap_beside", lambda *_: 40)
+    teacher, *students = contest(*aps).metrics["cuts"]
+    assert [one["chosen"] for one in students] == [row == chosen for row in range(tried)]
+    assert teacher["chosen"] == (chosen is None)
+    if tried == 2:
+        assert students[1]["milliseconds"] / students[0]["milliseconds"] == pytest.approx(2, rel=0.2)
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(contest, tmp_path):

@@ -8,10 +8,10 @@ from ..settings import Recipe
 from ..stages import Ready, rescore, survey
 from ..storing.outcome import Outcome
 from ..students import (
-    TIE,
     Teacher,
     check_student,
     finish_student,
+    keeps_up,
     start_student,
     survey_for,
     teach,
@@ -88,7 +88,7 @@ def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
     scores = f"on the same held-out images, {recipe.model} scores {own:.1f} AP and its teacher {other:.1f}"
     tie = ", which counts as a tie" * (own < other)
     chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie}.")
-    better = _kept(teacher, scores) if own < other - TIE else chosen
+    better = chosen if keeps_up(own, other) else _kept(teacher, scores)
     return better.with_metrics(student=record | {"ap": round(own, 2), "teacher_ap": round(other, 2)})
 
 

@@ -1,6 +1,8 @@
 """`cut`: the student with the least latency that keeps its teacher's AP, or the best that meets `max_latency`."""
 
+from collections import deque
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from ...errors import FsodError
@@ -15,11 +17,11 @@ from ..settings import Recipe
 from ..stages import Ready, survey
 from ..storing.outcome import Outcome
 from ..students import (
-    TIE,
     Teacher,
     check_student,
     finish_student,
     held_out_ap,
+    keeps_up,
     start_student,
     survey_for,
     teach,
@@ -29,6 +31,8 @@ from ..students import (
 )
 
 _STUDENTS = "student-mobile-c4", "student-r18-c4"  # from the fastest
+# A canvas of twice the area gains up to an eighth of the AP, so it is only tried where that may be enough.
+_LARGER, _WITHIN_REACH = 2, 0.8
 _TIMED_IMAGES = 4
 # While `max_latency` is not met, the canvas shrinks by what is missing and this margin, as far as the last.
 _MARGIN, _LEAST_SHARE = 0.8, 0.1
@@ -82,7 +86,11 @@ def fast(context: Context, recipe: Recipe) -> Outcome:
     full, tried = _try_students(context, teacher, students[::-1] if limit else students, stopwatch)
     best = max(tried, key=lambda one: one[0].ap, default=None)
     usable = full if full and full.milliseconds <= (limit or full.milliseconds) else None
-    if best and usable and (usable.ap - TIE > best[0].ap or (not limit and usable.milliseconds < best[0].milliseconds)):
+    if (
+        best
+        and usable
+        and not (keeps_up(best[0].ap, usable.ap) and (limit or best[0].milliseconds <= usable.milliseconds))
+    ):
         best = None
     if best and (outcome := finish_student(context, best[1], teacher if usable else None)):
         chosen = best[0]
@@ -102,18 +110,24 @@ def _try_students(
     context: Context, teacher: Teacher | None, students: list[Recipe], stopwatch: _Stopwatch
 ) -> tuple[Point | None, list[tuple[Point, Ready]]]:
     """The teacher's point, and the students in turn until one meets the limit or, without one, keeps the AP."""
-    full, tried = None, []
+    full, tried, limit = None, [], students[0].max_latency
     if teacher and teacher.outcome.selection:
         full = stopwatch(teacher.outcome.trainer)._replace(ap=teacher.outcome.selection.after.ap)
-    for number, recipe in enumerate(students):
-        share = 1 if recipe.max_latency else 1 / (len(students) - number)
-        started = _within(context, recipe, teacher, stopwatch)
+    has_aim = bool(full and teacher and not teacher.blind)
+    areas = [_LARGER] if limit else [1, _LARGER] if has_aim and not students[0].size else [1]
+    waiting = deque(product(students, areas))
+    while waiting:
+        share = 1 if limit else 1 / len(waiting)
+        recipe, area = waiting.popleft()
+        started = _within(context, recipe, area, teacher, stopwatch)
         if not (started and (student := train_student(context, started[1], share))):
             continue
         tried.append((point := started[0]._replace(ap=held_out_ap(context, student)), student))
         full = full._replace(ap=teacher.ap_beside(student)) if full and teacher else None
-        if recipe.max_latency or (full and teacher and not teacher.blind and point.ap >= full.ap - TIE):
+        if limit or (has_aim and full and keeps_up(point.ap, full.ap)):
             break
+        if full and point.ap < _WITHIN_REACH * full.ap:
+            waiting = deque(one for one in waiting if one[0] is not recipe)
     return full, tried
 
 
@@ -130,10 +144,10 @@ def _teacher_and_students(context: Context, recipe: Recipe) -> tuple[Teacher | N
 
 
 def _within(
-    context: Context, recipe: Recipe, teacher: Teacher | None, stopwatch: _Stopwatch
+    context: Context, recipe: Recipe, share: float, teacher: Teacher | None, stopwatch: _Stopwatch
 ) -> tuple[Point, Ready] | None:
-    """A student that is not trained yet, on the largest canvas that meets the limit."""
-    surveyed, share, limit = survey_for(context, recipe, teacher), 1.0, recipe.max_latency
+    """A student that is not trained yet, with the largest area that meets the limit, up to `share` of the usual one."""
+    surveyed, limit = survey_for(context, recipe, teacher), recipe.max_latency
     while True:
         ready = start_student(context, recipe, recipe.family.fast_plan(surveyed, share), teacher)
         point = stopwatch(ready.trainer)
