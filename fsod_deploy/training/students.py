@@ -15,6 +15,7 @@ from ..scratch import temporary_folder
 from .context import FOLDS, Context
 from .fitting.checkpoints import Checkpoints
 from .fitting.loop import Diverged
+from .fitting.state import State, applied, state_of
 from .fitting.trainer import Trainer
 from .labels import Labels
 from .planning.sizes import survey_of_labels
@@ -24,7 +25,7 @@ from .settings import Recipe
 from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare
 from .storing.outcome import Outcome
 from .symmetry import TURNS, swapped_classes
-from .teaching.completion import images_to_complete
+from .teaching.completion import detect_by_folds, images_to_complete
 
 _TIE = 1.0  # in AP
 _MINUTES = {"cpu": 30, "cuda": 10}
@@ -38,6 +39,7 @@ class Teacher(NamedTuple):
     ready: Ready
     outcome: Outcome
     blind: str | None  # why its labels are of no use, if they are not
+    start: State  # before its training
 
     def ap_beside(self, student: Ready) -> float:
         """On the images and the labels that the student is scored on."""
@@ -69,18 +71,28 @@ def teach(context: Context, recipe: Recipe, blind: str | None) -> Teacher:
         ready = prepare(context, recipe.changed(max_unlabelled=0))
     else:
         ready = complete_labels(context, prepare(context, recipe))
-    return Teacher(ready, fit_and_select(context, ready), blind)
+    start = state_of(ready.trainer.network)
+    return Teacher(ready, fit_and_select(context, ready), blind, start)
 
 
 def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
     """Its labels so far come from short trainings. Now it searches the images as it was trained in the end."""
     trainer, labels, selection = teacher.outcome.trainer, teacher.outcome.labels, teacher.outcome.selection
-    if not (labels and labels.last and selection and selection.source == "cross-validation"):
+    if not (labels and labels.last and selection):
         return teacher
-    found = dict(zip(chain.from_iterable(selection.folds), selection.detections, strict=True))
-    rest = [image for image in images_to_complete(trainer) if image not in found]
-    found |= zip(rest, trainer.detect({}, labels.dataset.take(rest).samples), strict=True)
-    labels = context.completer.completed(trainer, labels, found, selection.folds)
+    if selection.source == "cross-validation":
+        folds, found = (
+            selection.folds,
+            dict(zip(chain.from_iterable(selection.folds), selection.detections, strict=True)),
+        )
+        rest = [image for image in images_to_complete(trainer) if image not in found]
+        found |= zip(rest, trainer.detect({}, labels.dataset.take(rest).samples), strict=True)
+    elif trainer.recipe.trains_trunk:
+        return teacher
+    else:  # it was judged on validation data and has seen every shot, so the folds train anew on its labels
+        with applied(trainer.network, teacher.start):
+            folds, found = trainer.folds, detect_by_folds(trainer, labels, "Labelling for the student")
+    labels = context.completer.completed(trainer, labels, found, folds)
     return teacher._replace(ready=replace(teacher.ready, labels=labels))
 
 

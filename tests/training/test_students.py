@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch.optim.swa_utils import update_bn
 
 import fsod_deploy
-from fsod_deploy.data import FoundBoxes, Slicer
+from fsod_deploy.data import FoundBoxes, Slicer, write_coco
 from fsod_deploy.export.backends.plan_builder import build_plan
 from fsod_deploy.export.graphs import GraphWriter
 from fsod_deploy.export.precision.arithmetic import FP32
@@ -25,8 +25,10 @@ from fsod_deploy.models import NetworkSpec, build_network
 from fsod_deploy.models.student.assignment import assign
 from fsod_deploy.models.student.variants import VARIANTS
 from fsod_deploy.training import finetuning, stages, students
+from fsod_deploy.training.fitting.state import state_of
 from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.folds import unlabelled_outside
+from fsod_deploy.training.recipes import accurate
 from fsod_deploy.training.symmetry import TURNS, mirrored, swapped_classes
 from tests.data.support import logged
 from tests.serving.support import free_server
@@ -153,6 +155,28 @@ def test_a_student_learns_from_the_found_boxes_and_beats_a_teacher_that_places_t
     assert run.model == "student-mobile-c4"
     assert any("more" in image["image"] for image in stored(run, "found")["images"])
     assert fsod_deploy.evaluate(run, squares[1]).ap > run.metrics["student"]["teacher_ap"]
+
+
+def test_with_validation_data_the_teacher_labels_again_and_stays_as_it_was(teach, squares, monkeypatch):
+    seen, real = [], accurate.with_own_labels
+
+    def watched(context, teacher):
+        before = state_of(teacher.outcome.trainer.network)
+        labelled = real(context, teacher)
+        seen.append(same_tensors(before, state_of(teacher.outcome.trainer.network)))
+        return labelled
+
+    def searching(trainer, *rest, real=students.detect_by_folds):
+        seen.append(same_tensors(state_of(trainer.network), starts[0]))
+        return real(trainer, *rest)
+
+    starts = []
+    monkeypatch.setattr(students, "state_of", lambda network: starts.append(state_of(network)) or starts[0])
+    monkeypatch.setattr(students, "detect_by_folds", searching)
+    monkeypatch.setattr(accurate, "with_own_labels", watched)
+    write_coco(squares[1], squares[2] / "val.json")
+    assert teach(steps=30, val=squares[2] / "val.json").model == "grid"
+    assert seen == [True, True]
 
 
 def test_a_student_that_diverges_leaves_the_teacher(teach, monkeypatch):
