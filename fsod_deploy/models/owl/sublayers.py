@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from ..adapters import keep_inputs, keep_outputs
 from ..interface import Form
 
+_MOST_PLAIN_TOKENS = 1024  # with more, a whole matrix of attention takes too much memory
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -41,8 +43,8 @@ class Attention:
         shape = (-1, length, attention.num_heads, attention.head_dim)
         query, key, value = (each.reshape(shape).transpose(1, 2) for each in projected)
         bias = None if bias is None else bias.to(query.dtype)
-        # The same. It spares a graph the exporter's shape arithmetic, and a CPU a slow backward pass in BF16.
-        if form == "onnx" or (query.dtype == torch.bfloat16 and query.requires_grad):
+        # The same. It spares a graph the exporter's shape arithmetic, and in BF16 a CPU takes under half the time.
+        if form == "onnx" or (query.dtype == torch.bfloat16 and (query.requires_grad or length <= _MOST_PLAIN_TOKENS)):
             logits = (query * attention.scale) @ key.transpose(2, 3)
             mixed = (logits if bias is None else logits + bias).softmax(dim=-1) @ value
         else:
