@@ -140,7 +140,7 @@ class Recipe(BaseModel):
     accumulation_steps: Count = 1
     learning_rate: Rate = 2e-5
     part_rates: dict[str, Rate] = {}
-    muon: Names = ()
+    muon: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     warmup_steps: int = Field(10, ge=0)
     weight_decay: float = Field(1e-4, ge=0)
     l2_sp: float = Field(0, ge=0)

@@ -76,7 +76,7 @@ def teach(context: Context, recipe: Recipe, blind: str | None) -> Teacher:
 
 
 def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
-    """Its labels so far come from short trainings. Now it searches the images as it was trained in the end."""
+    """Its labels so far come from short trainings. Now it searches again, having learned from those labels."""
     trainer, labels, selection = teacher.outcome.trainer, teacher.outcome.labels, teacher.outcome.selection
     if not (labels and labels.last and selection):
         return teacher

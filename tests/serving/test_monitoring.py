@@ -178,6 +178,23 @@ def test_images_do_not_drift_from_themselves(seed, height, width):
     assert DriftReference.of(images[:2], None) is None
 
 
+@pytest.mark.parametrize("path", ["/detect/toy", INFER])
+def test_the_zeros_that_stand_for_a_gone_clients_answer_are_not_counted(keeping, path):
+    def counted():
+        return metric(keeping, "fsod_request_duration_seconds_count", task="toy")
+
+    before, gone = counted(), scratch_of(keeping) / "gone"
+    with decoding_held(keeping) as is_held_up:
+        with closing(HTTPConnection(keeping.http_url[7:])) as connection:
+            connection.request("POST", path, request_for(base64.b64encode(LARGE).decode()) if path == INFER else LARGE)
+            assert eventually(is_held_up)
+            earlier = set(gone.iterdir())
+        assert eventually(lambda: set(gone.iterdir()) > earlier)
+    over_http(keeping, IMAGE)
+    assert eventually(lambda: counted() > before)
+    assert counted() == before + 1
+
+
 def test_the_work_of_clients_that_have_gone_is_dropped(keeping):
     def passes():
         return metric(keeping, "fsod_detections_total", task="toy", **{"class": "red"})
@@ -187,7 +204,8 @@ def test_the_work_of_clients_that_have_gone_is_dropped(keeping):
         connection.request("POST", path, body)
         return closing(connection)
 
-    before = passes()
+    before, gone = passes(), scratch_of(keeping) / "gone"
+    earlier = len(list(gone.iterdir()))
     with ExitStack() as staying:
         with decoding_held(keeping) as is_held_up:
             staying.enter_context(send("/detect/plain", LARGE))
@@ -204,7 +222,7 @@ def test_the_work_of_clients_that_have_gone_is_dropped(keeping):
                 assert eventually(lambda: metric(keeping, "nv_inference_pending_request_count") == 5)
                 call.cancel()
                 client.stop_stream(cancel_requests=True)
-            assert eventually(lambda: len(list((scratch_of(keeping) / "gone").iterdir())) == 4)
+            assert eventually(lambda: len(list(gone.iterdir())) == earlier + 4)
         assert last.getresponse().status == 200
     assert eventually(lambda: metric(keeping, "nv_inference_pending_request_count") == 0)
     assert passes() - before == 1

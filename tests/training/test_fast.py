@@ -79,6 +79,12 @@ def test_a_student_that_falls_a_little_short_gets_a_larger_canvas(contest, monke
         assert students[1]["milliseconds"] / students[0]["milliseconds"] == pytest.approx(2, rel=0.2)
 
 
+def test_each_student_is_compared_with_the_teacher_on_its_own_labels(contest, monkeypatch):
+    aps = iter((40, 35))
+    monkeypatch.setattr(fast.Teacher, "ap_beside", lambda *_: next(aps))
+    assert contest(36, 30).model == "owlvit-b32"
+
+
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(contest, tmp_path):
     with pytest.raises(FsodError, match=r"No candidate meets --max-latency 0.001 .* fastest is .* with \d\.\d ms"):
         contest(0, out=tmp_path / "run", max_latency=0.001)

@@ -46,6 +46,8 @@ def test_each_trained_parameter_of_a_student_has_one_optimiser(model, mobile, tm
     assert sorted(adamw + muon) == sorted(names.values())
     assert "head.cls_tower.0.weight" in muon and "head.cls_logits.weight" in adamw
     assert any("backbone" in name for name in muon) == mobile
+    network.trunk(torch.zeros(2, 64, 64, 3), None)["p3"].sum().backward()
+    assert all(one.grad is not None for one, name in names.items() if name.startswith("trunk"))
     with batch_statistics(network):
         assert network.head.cls_tower[1].training
         assert any(layer.training for layer in network.trunk.backbone.modules()) != mobile

@@ -30,6 +30,8 @@ def load_backbone(model: str, weights: Path | None) -> tuple[nn.Module, list[int
     name = hub.name.removeprefix("timm/").partition(".")[0]
     indices = (2, 3, 4)[: VARIANTS[model].levels]
     convolutional: Any = timm.create_model(name, features_only=True, out_indices=indices)
+    if VARIANTS[model].mobile and len(indices) < 3:  # timm leaves out unused stages of a ResNet only
+        del convolutional.blocks[3:]
     file = weights or hub.file("model.safetensors", remedy)
     file = file / "model.safetensors" if file.is_dir() else file
     wanted = {key: like for key, like in convolutional.state_dict().items() if like.is_floating_point()}

@@ -20,6 +20,8 @@ class Body:
         self.place, self._receive = place, receive
         self.on_departure: Callable[[], object] | None = None
         """Called if the client goes between sending the last piece and `close`."""
+        self.departed = False
+        """Then its answer may be made of zeros, and says nothing about its images."""
         self._listening: asyncio.Task[None] | None = None
 
     async def pieces(self) -> AsyncGenerator[bytes, None]:
@@ -42,6 +44,7 @@ class Body:
     async def _listen(self, on_departure: Callable[[], object]) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
+        self.departed = True
         on_departure()
 
     def close(self) -> None:

@@ -48,7 +48,8 @@ async def detect(triton: TritonHttp, services: Services, request: Request) -> di
     def outputs() -> dict[str, Outputs]:  # before any filter, like those of the other protocols
         return {task: lambda name: np.array([found[name]])}
 
-    services.monitor.answered(watch, lambda content: Sent([content], parameters), outputs)
+    if not body.departed:
+        services.monitor.answered(watch, lambda content: Sent([content], parameters), outputs)
     detections = [
         {
             "label": found["labels"][row],

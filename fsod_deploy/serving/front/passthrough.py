@@ -51,7 +51,7 @@ async def _forwarded(triton: TritonHttp, services: Services, scope: Scope, recei
     with admitted(services, headers, receive, inference=bool(inference)) as body:
         line = b"%s %s" % (scope["method"].encode(), target)
         answer = await triton.request(line, headers, _checked(body, headers, watch))
-    if watch and answer.status == 200:
+    if watch and answer.status == 200 and not body.departed:
         read_request = partial(http_request, number(headers, JSON_LENGTH))
         services.monitor.answered(watch, read_request, partial(http_answer, answer))
     if answer.status == 500 and _NOT_UNDERSTOOD.search(answer.body):

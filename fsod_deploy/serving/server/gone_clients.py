@@ -2,7 +2,8 @@
 
 Triton cannot do it: it does not notice that an HTTP client leaves, nor cancel a step that is already in a queue.
 It also loses track of a request if a step fails while it starts the one beside it. So only the very first step ends
-such a request with an error, and the later ones answer with zeros, which nobody reads.
+such a request with an error, and the later ones answer with zeros, which nobody reads. A task that is amid its slices
+takes those for an NMS that did not converge, and stops.
 """
 
 import json

@@ -139,7 +139,9 @@ def _spec(recipe: Recipe, num_classes: int, earlier: Manifest | None) -> Network
     spec = spec.with_settings(recipe.family_settings)
     if earlier and (recipe.trains_trunk or _canvas_of(spec) != _canvas_of(earlier.network)):
         if (other := spec.for_another_trunk()) != spec:
-            log.warning("The new run merges no patches, as %s did on its own trunk and canvas.", recipe.weights)
+            log.warning(
+                "%s merges patches for speed. The new run has another trunk or size, and does not.", recipe.weights
+            )
         return other
     return spec
 

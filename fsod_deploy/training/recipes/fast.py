@@ -45,6 +45,16 @@ class Point(NamedTuple):
     ap: float = 0
 
 
+class _Try(NamedTuple):
+    point: Point
+    student: Ready
+    teacher_ap: float  # each student completes the labels on which the two are scored
+
+    @property
+    def lead(self) -> float:
+        return self.point.ap - self.teacher_ap
+
+
 @dataclass
 class _Stopwatch:
     timer: Timer
@@ -84,16 +94,13 @@ def fast(context: Context, recipe: Recipe) -> Outcome:
     teacher, students = _teacher_and_students(context, recipe)
     stopwatch = _Stopwatch(context.job.new_timer())
     full, tried = _try_students(context, teacher, students[::-1] if limit else students, stopwatch)
-    best = max(tried, key=lambda one: one[0].ap, default=None)
+    best = max(tried, key=lambda one: one.lead, default=None)
+    full = full._replace(ap=best.teacher_ap) if full and best else full
     usable = full if full and full.milliseconds <= (limit or full.milliseconds) else None
-    if (
-        best
-        and usable
-        and not (keeps_up(best[0].ap, usable.ap) and (limit or best[0].milliseconds <= usable.milliseconds))
-    ):
+    if best and usable and not keeps_up(best.point.ap, usable.ap):
         best = None
-    if best and (outcome := finish_student(context, best[1], teacher if usable else None)):
-        chosen = best[0]
+    if best and (outcome := finish_student(context, best.student, teacher if usable else None)):
+        chosen = best.point
     elif usable and teacher:
         chosen, outcome = usable, teacher.outcome
     elif limit:
@@ -101,14 +108,14 @@ def fast(context: Context, recipe: Recipe) -> Outcome:
     else:
         raise FsodError("The training diverged.", fix="Lower learning_rate in a --config recipe.")
     log.info(choice := _verdict(chosen, full, limit))
-    points = filter(None, (full, *(point for point, _ in tried)))
+    points = filter(None, (full, *(one.point for one in tried)))
     cuts = [point._asdict() | {"chosen": point is chosen} for point in points]
     return outcome.with_metrics(cuts=cuts, timed_on=stopwatch.timed_on, choice=choice)
 
 
 def _try_students(
     context: Context, teacher: Teacher | None, students: list[Recipe], stopwatch: _Stopwatch
-) -> tuple[Point | None, list[tuple[Point, Ready]]]:
+) -> tuple[Point | None, list[_Try]]:
     """The teacher's point, and the students in turn until one meets the limit or, without one, keeps the AP."""
     full, tried, limit = None, [], students[0].max_latency
     if teacher and teacher.outcome.selection:
@@ -120,14 +127,15 @@ def _try_students(
         share = 1 if limit else 1 / len(waiting)
         recipe, area = waiting.popleft()
         started = _within(context, recipe, area, teacher, stopwatch)
-        if not (started and (student := train_student(context, started[1], share))):
-            continue
-        tried.append((point := started[0]._replace(ap=held_out_ap(context, student)), student))
-        full = full._replace(ap=teacher.ap_beside(student)) if full and teacher else None
-        if limit or (has_aim and full and keeps_up(point.ap, full.ap)):
-            break
-        if full and point.ap < _WITHIN_REACH * full.ap:
-            waiting = deque(one for one in waiting if one[0] is not recipe)
+        slower = started and full and not limit and started[0].milliseconds > full.milliseconds
+        if started and not slower and (student := train_student(context, started[1], share)):
+            ap, teacher_ap = held_out_ap(context, student), teacher.ap_beside(student) if teacher and full else 0
+            tried.append(_Try(started[0]._replace(ap=ap), student, teacher_ap))
+            if limit or (has_aim and keeps_up(ap, teacher_ap)):
+                break
+            if ap >= _WITHIN_REACH * teacher_ap:
+                continue
+        waiting = deque(one for one in waiting if one[0] is not recipe)
     return full, tried
 
 

@@ -89,7 +89,7 @@ def test_a_run_that_goes_on_from_it_stays_pruned_and_merges_only_on_the_same_tru
     assert {tuple(spec["kept_units"]) for spec in specs} == {PRUNED.kept_units}
     for name in ("trunk.merger.probe", "trunk.vision.encoder.layers.0.mlp.fc2.weight"):
         assert torch.equal(tensors(runs[0])[name], tensors(earlier)[name])
-    assert sum("merges no patches" in message for message in messages) == 2
+    assert sum("merges patches for speed" in message for message in messages) == 2
     assert any("may see less of" in message and "washer" in message for message in messages)
 
 
