@@ -131,13 +131,19 @@ def train_student(context: Context, ready: Ready, share: float = 1) -> Ready | N
     return replace(ready, trainer=trainer, labels=staged.labels, staged=staged)
 
 
-def finish_student(context: Context, student: Ready, teacher: Teacher | None) -> Outcome | None:
-    """After its last stage. None if it diverges there, and has a teacher to give way to."""
+def finish_student(context: Context, student: Ready, teacher: Teacher | None, *, rescue: bool) -> Outcome | None:
+    """After its last stage. None if it diverges there, unless its last good state is to be `rescue`d."""
     try:
-        return fit_and_select(context, student, rescue=not teacher)
+        outcome = fit_and_select(context, student, rescue=rescue)
     except Diverged as error:
         log.warning("%s is given up. %s", student.trainer.recipe.model, error)
         return None
+    if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
+        return outcome
+    # One fold may be much easier than the others, and only the teacher was scored on them all.
+    luck = teacher.ap_beside(student) - teacher.outcome.selection.after.ap
+    log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", luck)
+    return replace(outcome, selection=replace(outcome.selection, luck=luck))
 
 
 def held_out_ap(context: Context, student: Ready) -> float:

@@ -12,6 +12,7 @@ from fsod_deploy.export import timing
 from fsod_deploy.models import Survey, family_of
 from fsod_deploy.training.recipes import fast
 from fsod_deploy.training.settings import make_recipe
+from fsod_deploy.training.storing import figures
 from tests.support import run_cli
 from tests.training.support import stored
 from tests.training.test_search import sighted  # noqa: F401
@@ -83,6 +84,15 @@ def test_each_student_is_compared_with_the_teacher_on_its_own_labels(contest, mo
     aps = iter((40, 35))
     monkeypatch.setattr(fast.Teacher, "ap_beside", lambda *_: next(aps))
     assert contest(36, 30).model == "owlvit-b32"
+
+
+def test_a_students_range_reaches_further_by_what_its_teacher_shows_of_the_fold(contest, monkeypatch):
+    def range_with(luck):
+        monkeypatch.setattr(fast.Teacher, "ap_beside", lambda own, _: own.outcome.selection.after.ap + luck)
+        return contest(100).metrics["expected_ap"]
+
+    monkeypatch.setattr(figures, "expected_ap", lambda *_: (30.0, 50.0))
+    assert [range_with(luck) for luck in (12, -7, 40)] == [[18, 50], [30, 57], [0, 50]]
 
 
 def test_a_limit_shrinks_the_canvas_until_it_is_met_and_one_out_of_reach_is_refused(contest, tmp_path):

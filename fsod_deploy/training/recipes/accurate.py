@@ -66,7 +66,9 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
     started = start_student(context, recipe, plan, teacher)
     student = train_student(context, started)
     # Without a teacher, a student that diverged does so again, and its last good state is stored.
-    outcome = finish_student(context, student or started, teacher) if student or not teacher else None
+    outcome = (
+        finish_student(context, student or started, teacher, rescue=not teacher) if student or not teacher else None
+    )
     if not outcome:
         assert teacher
         return _kept(teacher, "the student diverged")

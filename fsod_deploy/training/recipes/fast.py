@@ -99,7 +99,7 @@ def fast(context: Context, recipe: Recipe) -> Outcome:
     usable = full if full and full.milliseconds <= (limit or full.milliseconds) else None
     if best and usable and not keeps_up(best.point.ap, usable.ap):
         best = None
-    if best and (outcome := finish_student(context, best.student, teacher if usable else None)):
+    if best and (outcome := finish_student(context, best.student, teacher, rescue=not usable)):
         chosen = best.point
     elif usable and teacher:
         chosen, outcome = usable, teacher.outcome

@@ -57,6 +57,7 @@ class Selection:
     histories: dict[str, LossHistory]  # of each training, by its title
     folds: Sequence[Sequence[int]] = ()  # the shots that `held_out` consists of, if it does
     rescored: Metrics | None = None  # of `detections`, if they went through the second stage
+    luck: float = 0  # the AP by which a teacher does better on `held_out` than on all the folds
 
     @property
     def after(self) -> Metrics:
