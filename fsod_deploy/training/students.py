@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
 from time import monotonic
 from typing import NamedTuple
 
@@ -47,8 +46,7 @@ class Teacher(NamedTuple):
         assert student.staged and selection
         if selection.source == "validation":
             return selection.after.ap
-        answers = dict(zip(chain.from_iterable(selection.folds), selection.detections, strict=True))
-        folds = student.staged.folds
+        answers, folds = selection.by_shot(), student.staged.folds
         return held_out_score(student.labels.held_out(folds), [answers[image] for image in folds[0]]).ap
 
 
@@ -81,10 +79,7 @@ def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
     if not (labels and labels.last and selection):
         return teacher
     if selection.source == "cross-validation":
-        folds, found = (
-            selection.folds,
-            dict(zip(chain.from_iterable(selection.folds), selection.detections, strict=True)),
-        )
+        folds, found = selection.folds, selection.by_shot()
         rest = [image for image in images_to_complete(trainer) if image not in found]
         found |= zip(rest, trainer.detect({}, labels.dataset.take(rest).samples), strict=True)
     elif trainer.recipe.trains_trunk:

@@ -25,6 +25,7 @@ from tests.export.toy import CLASSES, DECODING, encode, export_toy, halves
 from tests.serving.support import OTHER_TASK, eventually, free_server, metric
 from tests.serving.test_client import IMAGES
 from tests.serving.test_contract import post
+from tests.serving.test_front import request_for
 from tests.support import run_cli
 
 
@@ -113,8 +114,7 @@ def test_a_damaged_image_is_refused_by_one_first_step_before_another_reads_it(un
 
 def test_clients_that_leave_at_any_moment_fail_no_step_beside_another(unlike):
     server, group, apart = unlike
-    pid, data = server.pid, b64encode(encode(halves())).decode()
-    body = json.dumps({"inputs": [{"name": "image", "shape": [1, 1], "datatype": "BYTES", "data": [data]}]})
+    pid, body = server.pid, request_for(b64encode(encode(halves())).decode())
     for seconds in np.linspace(0, 0.008, 150):
         with closing(HTTPConnection(server.http_url[7:])) as connection:
             connection.request("POST", "/v2/models/all-tasks/infer", body)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -62,6 +63,10 @@ class Selection:
     @property
     def after(self) -> Metrics:
         return self.rescored or self.metrics[self.chosen]
+
+    def by_shot(self) -> dict[int, Detections]:
+        """The `detections` by their image's position among the shots. Empty if there are no `folds`."""
+        return dict(zip(chain.from_iterable(self.folds), self.detections, strict=bool(self.folds)))
 
 
 def train_and_select(

@@ -42,8 +42,8 @@ def try_rescoring(
     """With infinite `network_gigaflops`, its time does not count."""
     shots, second_stage, canvas = trainer.shots, context.second_stage, trainer.network.canvas
     # It learns best from the mistakes of a head that has not seen the image.
-    images = [image for fold in selection.folds for image in fold]
-    proposals = dict(zip(images, selection.detections, strict=False))
+    proposals = selection.by_shot()
+    images = list(proposals)
     rest = [image for image in trainer.surveyed if image not in proposals]
     proposals |= zip(rest, trainer.detect(selection.state, shots.take(rest).samples), strict=True)
 
