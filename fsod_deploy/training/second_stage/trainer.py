@@ -110,7 +110,13 @@ class SecondStageTrainer:
 
         An image of one of `folds` is answered by the stage that was trained without it.
         """
-        crop, left = Cropper(self.stage, samples, canvas), torch.ones(len(boxes), dtype=torch.bool)
+        tensors = images, boxes, *(tensor for state in self.states for tensor in state.values())
+        key = self.stage.encoder_key, tensors_key(tensors), list(map(stamp, samples)), canvas, folds, self.bf16
+        work = partial(self._predict, Cropper(self.stage, samples, canvas), images, boxes, folds)
+        return CropPredictions(*self.checkpoints.remembered(key, work))
+
+    def _predict(self, crop: Cropper, images: Tensor, boxes: Tensor, folds: Sequence[Sequence[int]]) -> list[Tensor]:
+        left = torch.ones(len(boxes), dtype=torch.bool)
         batches: list[tuple[State | None, Tensor]] = []  # each with the state to change to
         for fold in (*folds, None):
             own = left if fold is None else torch.isin(images, torch.tensor(fold))
@@ -123,7 +129,7 @@ class SecondStageTrainer:
             self.stage.load_state_dict(state or {}, strict=False)
             with self._precision():
                 logits[rows], deltas[rows] = (one.cpu() for one in self.stage(crops))
-        return CropPredictions(logits, deltas)
+        return [logits, deltas]
 
     def _precision(self) -> torch.autocast:
         return mixed_precision(self.stage.grid.device, self.bf16)
