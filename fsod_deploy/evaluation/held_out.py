@@ -7,8 +7,10 @@ and the low end of the range takes them for false.
 """
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +27,8 @@ UNKNOWN_AP = (0.0, 100.0)
 # A range is set on the arcsine of the root of AP, where chance moves a low AP and a middling one alike.
 # Resampling the images does not show how a user's next images differ from them, which is about this many radians.
 _SHIFT = 0.045
+# A class that is scored in n images gets too high an AP, by about this many radians divided by n.
+_SMALL_SAMPLE = 0.12
 _LEVEL = 0.95  # of each end
 _RESAMPLES = 200
 _TOO_WIDE = 35
@@ -46,11 +50,13 @@ def expected_ap(dataset: Dataset, detections: Sequence[Detections], classes: Col
     weights, images = draw_weights(len(dataset), _RESAMPLES), sum(not sample.crowd.all() for sample in dataset.samples)
     if not (scored := dataset.boxed_names().intersection(classes)) or images < 2:
         return UNKNOWN_AP
+    shown_in = Counter(dataset.names[index] for one in dataset.samples for index in set(one.classes[~one.crowd]))
+    flattered = _SMALL_SAMPLE * fmean(1 / shown_in[name] for name in scored)
 
     def end(tables: dict[str, Floats], side: int) -> float:
         aps = np.array([table.mean(axis=0) for name, table in tables.items() if name in scored])
         angles = np.arcsin(np.sqrt(np.nanmean(aps[:, ~np.isnan(aps).all(axis=0)], axis=0).clip(0, 100) / 100))
-        reach = special.stdtrit(images - 1, _LEVEL) * math.hypot(angles.std(), _SHIFT)
+        reach = special.stdtrit(images - 1, _LEVEL) * math.hypot(angles.std(), _SHIFT) + flattered * (side < 0)
         return 100 * math.sin(np.clip(angles[0] + side * reach, 0, math.pi / 2)) ** 2
 
     high = _class_aps(dataset, detections, weights)

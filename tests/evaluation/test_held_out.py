@@ -1,6 +1,7 @@
 """The held-out measure on partial labels, against the AP that the full labels give."""
 
 from dataclasses import replace
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
@@ -61,6 +62,17 @@ def test_the_range_holds_the_ap_of_many_further_images_and_narrows_with_more():
     assert np.mean((ranges[:, 0] <= real) & (real <= ranges[:, 1])) >= 0.85
     low, high = expected_ap(*(pair := simulate(1, 150, [1])), pair[0].names)
     assert low < real < high < low + np.ptp(ranges, axis=1).mean() < low + 30
+
+
+def test_the_low_end_allows_for_classes_that_are_scored_in_few_images():
+    """In both datasets, each of 24 images has one box, which is found."""
+
+    def low(names):
+        data = dataset([sample(number, [number % len(names)], [BOX]) for number in range(24)], names)
+        found = [detections((names[number % len(names)], 0.8, BOX), names=names) for number in range(24)]
+        return expected_ap(data, found, names)[0]
+
+    assert (low("ab"), low(ascii_lowercase[:24])) == (99, 96)
 
 
 def test_it_says_when_the_labels_are_too_few():
