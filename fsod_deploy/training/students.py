@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from time import monotonic
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from .fitting.trainer import Trainer
 from .labels import Labels
 from .planning.sizes import survey_of_labels
 from .selection.cross_validation import AS_TRAINED
-from .selection.staged import first_stages, fold_to_hold_out
+from .selection.staged import first_stages, folds_of_a_student
 from .settings import Recipe
 from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare
 from .storing.outcome import Outcome
@@ -47,7 +48,7 @@ class Teacher(NamedTuple):
         if selection.source == "validation":
             return selection.after.ap
         answers, folds = selection.by_shot(), student.staged.folds
-        return held_out_score(student.labels.held_out(folds), [answers[image] for image in folds[0]]).ap
+        return held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)]).ap
 
 
 def keeps_up(student_ap: float, teacher_ap: float) -> bool:
@@ -116,7 +117,7 @@ def train_student(context: Context, ready: Ready, share: float = 1) -> Ready | N
     try:
         if context.job.recipe.left_open({"steps": None}):
             trainer = trainer.with_recipe(steps=_affordable_steps(context, trainer, ready.labels, share))
-        folds: Sequence[Sequence[int]] = fold_to_hold_out(trainer) or [[]] * bool(validation)
+        folds: Sequence[Sequence[int]] = folds_of_a_student(trainer, ready.labels) or [[]] * bool(validation)
         if not folds:
             return replace(ready, trainer=trainer)
         staged = first_stages(trainer, ready.labels, context.completer, folds)
@@ -134,6 +135,8 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
         log.warning("%s is given up. %s", student.trainer.recipe.model, error)
         return None
     if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
+        return outcome
+    if len(student.staged.folds) > 1:
         return outcome
     # One fold may be much easier than the others, and only the teacher was scored on them all.
     luck = teacher.ap_beside(student) - teacher.outcome.selection.after.ap

@@ -6,12 +6,15 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fsod_deploy.data import FoundBoxes
 from fsod_deploy.models import CropPredictions
 from fsod_deploy.runtime import Decoding
 from fsod_deploy.training.labels import Labels, Round, Tally
 from fsod_deploy.training.teaching.confidence import confidences
+from fsod_deploy.training.teaching.merging import merged
 from fsod_deploy.training.teaching.mirroring import with_mirror
 from fsod_deploy.training.teaching.negatives import class_masks
 from fsod_deploy.training.teaching.round import complete
@@ -151,6 +154,36 @@ def test_a_head_that_misses_most_objects_needs_surer_boxes(found, needed):
     result = Round([boxes] * IMAGES, [Tally(10, 9, found, 0)] * 3)
     labels = Labels(data, IMAGES, class_masks(data, "pseudo")).after(result, result.cautious_confidence)
     assert labels.masks()[0].found.confidences.tolist() == [one for one in (0.55, 0.7, 0.8) if one >= needed]
+
+
+def round_of(rows, found):
+    """In one image. Its F1 is a tenth of `found`."""
+    classes, sure, lefts = np.reshape(rows, (-1, 3)).T
+    boxes = lefts[:, None] * [1, 0, 1, 0] + [0, 0, 20, 20]
+    return Round([FoundBoxes(boxes, classes.astype(int), sure)], [Tally(10, found, found, 10 - found)])
+
+
+def test_two_rounds_agree_on_a_box_of_one_class_and_doubt_the_rest():
+    earlier, later = round_of([(0, 0.9, 0), (1, 0.9, 50)], 8), round_of([(2, 0.9, 50), (0, 0.6, 4)], 8)
+    (found,) = merged(earlier, later).found
+    assert found.classes.tolist() == [0, 1, 2]
+    assert found.confidences == pytest.approx([0.72, 0.36, 0.54])
+    assert found.boxes[:, 0] == pytest.approx([2, 50, 50])
+
+
+def test_a_round_that_finds_none_of_the_drawn_boxes_counts_for_nothing():
+    good, poor = round_of([(0, 0.9, 0)], 8), round_of([(1, 0.9, 50), (0, 0.5, 4)], 0)
+    for result in (merged(good, poor), merged(poor, good)):
+        (found,) = result.found
+        assert (found.boxes.tolist(), found.confidences.tolist(), result.f1) == ([[0, 0, 20, 20]], [0.9], 0.8)
+
+
+@given(*[st.lists(st.tuples(st.integers(0, 1), st.floats(0.02, 0.99), st.integers(0, 40)), max_size=5)] * 2)
+def test_merging_keeps_the_expected_number_of_objects_and_makes_none_certain(first, second):
+    (found,) = merged(round_of(first, 6), round_of(second, 6)).found
+    counts = [sum(row[1] for row in rows) for rows in (first, second)]
+    assert found.confidences.sum() == pytest.approx(0.4 * counts[0] + 0.6 * counts[1])
+    assert (found.confidences < 1).all() and len(found) >= max(len(first), len(second))
 
 
 def test_a_box_is_averaged_with_its_twin_of_the_same_class_in_the_mirror_image():

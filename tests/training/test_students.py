@@ -29,6 +29,7 @@ from fsod_deploy.training.fitting.state import state_of
 from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.folds import unlabelled_outside
 from fsod_deploy.training.recipes import accurate
+from fsod_deploy.training.selection import staged
 from fsod_deploy.training.symmetry import TURNS, mirrored, swapped_classes
 from tests.data.support import logged
 from tests.serving.support import free_server
@@ -155,6 +156,43 @@ def test_a_student_learns_from_the_found_boxes_and_beats_a_teacher_that_places_t
     assert run.model == "student-mobile-c4"
     assert any("more" in image["image"] for image in stored(run, "found")["images"])
     assert fsod_deploy.evaluate(run, squares[1]).ap > run.metrics["student"]["teacher_ap"]
+
+
+def test_with_enough_steps_each_image_is_searched_and_scored_by_a_student_that_never_saw_it(teach, monkeypatch):
+    learned, searched, steps = {}, [], []
+
+    def fitting(self, masks, images, real=Trainer.fit_masks, **named):
+        if self.recipe.model != "grid":
+            learned.setdefault(named["title"][-6:], set()).update(images)
+            steps.append(named["steps"])
+        return real(self, masks, images, **named)
+
+    def searching(trainer, state, images, real=staged._search):
+        searched.append(set(images))
+        return real(trainer, state, images)
+
+    monkeypatch.setattr(Trainer, "fit_masks", fitting)
+    monkeypatch.setattr(staged, "_search", searching)
+    monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 4)
+    monkeypatch.setattr(staged, "_NOISE", 100)
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 0)
+    run = teach(steps=33)
+    shots = len(stored(run, "split")["images"])
+    folds = len(searched) // 2
+    assert folds > 1 and (steps, run.metrics["after"]["images"]) == ([12 // folds] * 2 * folds + [9], shots)
+    assert sorted(image for some in searched[:folds] for image in some) == list(range(shots + 6))
+    assert not any(learned[f"fold {number}"] & some for number, some in enumerate(searched[:folds], 1))
+    assert all(max(some) >= shots for some in learned.values())
+
+
+@pytest.mark.parametrize(("teacher_ap", "kept"), [(64, "student-dinov2"), (64.1, "grid")])
+def test_a_student_is_credited_with_its_last_stage(teach, monkeypatch, teacher_ap, kept):
+    def scoring(*given, real=staged.held_out_score):
+        return replace(real(*given), ap=60)
+
+    monkeypatch.setattr(staged, "held_out_score", scoring)
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: teacher_ap)
+    assert teach(steps=4, negatives="pseudo", unlabelled=None).model == kept
 
 
 def test_with_validation_data_the_teacher_labels_again_and_stays_as_it_was(teach, squares, monkeypatch):

@@ -88,12 +88,20 @@ class Trainer:
         return prompts
 
     def fit(
-        self, labels: Labels, held_out: Sequence[int], *, steps: int, stops: Collection[int], title: str
+        self,
+        labels: Labels,
+        held_out: Sequence[int],
+        *,
+        steps: int,
+        stops: Collection[int],
+        title: str,
+        without: Collection[int] = (),
     ) -> Trained:
-        """On the shots but for `held_out` and its copies, and on the unlabelled images in which something was found."""
+        """On the shots but for `held_out` and its copies, and on the unlabelled images in which something was found
+        but for those in `without`."""
         masks = labels.masks()
         further = unlabelled_outside(labels.dataset, len(self.shots), held_out, self.validation)
-        further = [image for image in further if len(masks[image].found)]
+        further = [image for image in further if len(masks[image].found) and image not in without]
         return self.fit_masks(masks, outside(self.shots, held_out) + further, steps=steps, stops=stops, title=title)
 
     def fit_masks(

@@ -1,23 +1,25 @@
-"""Training a trunk, which costs too much for cross-validation, by turns with label completion."""
+"""Training a trunk by turns with label completion, with one fold held out or, if the steps allow, each in turn."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...evaluation import held_out_score
 from ...progress import notice
 from ...runtime import Detections
 from ..fitting.loop import LossHistory
-from ..fitting.state import State, load_state, state_of
+from ..fitting.state import State, applied, load_state, state_of
 from ..fitting.trainer import Trainer
 from ..folds import held_out_labels
 from ..labels import Labels
-from ..teaching.completion import Completer, images_to_complete
+from ..teaching.completion import Completer, searched_by
 from ..teaching.mirroring import with_mirror
 from .cross_validation import AS_TRAINED, ZERO_SHOT, Candidate, Selection, choose
 
 # A stage is undone if it loses more held-out AP than this, as the labels that it learned from then do harm.
 _NOISE = 3.0
 _LAST_STAGE = 0.75  # of an earlier one's steps
+_STEPS_OF_A_FOLD = 250  # in a stage, from which a student is good enough to search for objects
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,9 @@ class Staged:
     """Where a training of the trunk stands before its last stage. The network has that state."""
 
     labels: Labels
-    folds: Sequence[Sequence[int]]  # the one that was held out
+    folds: Sequence[Sequence[int]]  # that were held out, each by a network of its own. The first one's goes on.
     start: State
-    detections: dict[
-        Candidate, list[Detections]
-    ]  # there or on validation data. Zero-shot too, if there is such a thing.
+    detections: dict[Candidate, list[Detections]]  # there or on validation data, and zero-shot if there is that
     histories: dict[str, LossHistory]
     steps_left: int
 
@@ -45,33 +45,46 @@ def fold_to_hold_out(trainer: Trainer) -> Sequence[Sequence[int]]:
     return folds if any(held_out_labels(trainer.shots, folds).box_counts()) and trainer.recipe.steps > 1 else []
 
 
+def folds_of_a_student(trainer: Trainer, labels: Labels) -> Sequence[Sequence[int]]:
+    """All of them, if the steps are enough to share. A student gains little from more steps, but much from labels of
+    networks that have not learned those images by heart, and from being judged on every shot."""
+    enough = trainer.recipe.steps >= _STEPS_OF_A_FOLD * len(trainer.folds) * (_stages(trainer) + _LAST_STAGE)
+    of_use = _completes(trainer, labels) or not trainer.validation
+    return trainer.folds if enough and of_use else fold_to_hold_out(trainer)
+
+
 def first_stages(trainer: Trainer, labels: Labels, completer: Completer, folds: Sequence[Sequence[int]]) -> Staged:
-    """After each, the labels are completed anew."""
-    network, recipe, validation, histories = trainer.network, trainer.recipe, trainer.validation, {}
+    """After each, the labels are completed anew. The networks of the `folds` share a stage's steps."""
+    network, recipe, validation, stages = trainer.network, trainer.recipe, trainer.validation, _stages(trainer)
     completes = _completes(trainer, labels) and bool(folds[0])
-    stages = max(min(recipe.completion_rounds, recipe.steps - 1), 1)
-    steps = max(int(recipe.steps / (stages + _LAST_STAGE)), 1)
+    steps = max(int(recipe.steps / (stages + _LAST_STAGE) / len(folds)), 1)
     lengths = [steps] * stages if completes else [steps * stages]
-    start, images = state_of(network), images_to_complete(trainer)
-    samples = (validation or labels.held_out(folds)).samples
-    detections = {ZERO_SHOT: trainer.detect({}, samples)} if trainer.start.zero_shot else {}
-    learned_from = labels
+    start, searched, learned_from = state_of(network), searched_by(trainer, folds), labels
+    states, histories = [start] * len(folds), dict[str, LossHistory]()
+    detections = {ZERO_SHOT: _answers(trainer, states, folds)} if trainer.start.zero_shot else {}
     for stage, length in enumerate(lengths, 1):
-        title = f"Training, stage {stage} of {len(lengths) + 1}"
-        states, histories[title] = trainer.fit(labels, folds[0], steps=length, stops={length}, title=title)
-        answers, scored_on = trainer.detect(states[length], samples), validation or labels.held_out(folds)
+        trained = []
+        for number, (state, fold, images) in enumerate(zip(states, folds, searched, strict=True), 1):
+            title = f"Training, stage {stage} of {len(lengths) + 1}" + f", fold {number}" * (len(folds) > 1)
+            without = images if completes and len(folds) > 1 else ()
+            with applied(network, state):
+                ends, histories[title] = trainer.fit(
+                    labels, fold, steps=length, stops={length}, title=title, without=without
+                )
+            trained.append(ends[length])
+        answers, scored_on = _answers(trainer, trained, folds), validation or labels.held_out(folds)
         if AS_TRAINED in detections:
             before, now = (held_out_score(scored_on, some).ap for some in (detections[AS_TRAINED], answers))
             if now < before - _NOISE:
                 notice("A stage of training lost %.1f AP on held-out images, so it is undone.", before - now)
                 labels = learned_from
                 break
-        load_state(network, states[length])
-        detections[AS_TRAINED], learned_from = answers, labels
+        states, detections[AS_TRAINED], learned_from = trained, answers, labels
         if completes:
-            found = dict(zip(images, trainer.detect({}, labels.dataset.take(images).samples), strict=True))
-            labels = completer.completed(trainer, labels, _seen_both_ways(trainer, found), folds)
-    return Staged(labels, folds, start, detections, histories, max(recipe.steps - steps * stages, 1))
+            found = ChainMap(*(_search(trainer, *pair) for pair in zip(states, searched, strict=True)))
+            labels = completer.completed(trainer, labels, found, folds)
+    load_state(network, states[0])
+    return Staged(labels, folds, start, detections, histories, max(recipe.steps - steps * stages * len(folds), 1))
 
 
 def last_stage(trainer: Trainer, staged: Staged) -> Selection:
@@ -89,9 +102,24 @@ def last_stage(trainer: Trainer, staged: Staged) -> Selection:
     return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds)
 
 
-def _seen_both_ways(trainer: Trainer, found: Mapping[int, Detections]) -> Mapping[int, Detections]:
-    if not trainer.recipe.hflip:
-        return found
-    samples = [trainer.pool.samples[image] for image in found]
-    both = zip(found, trainer.detect_live(samples, hflip=True), samples, strict=True)
-    return {image: with_mirror(found[image], mirrored, sample.width) for image, mirrored, sample in both}
+def _stages(trainer: Trainer) -> int:
+    return max(min(trainer.recipe.completion_rounds, trainer.recipe.steps - 1), 1)
+
+
+def _answers(trainer: Trainer, states: Sequence[State], folds: Sequence[Sequence[int]]) -> list[Detections]:
+    """Of the first network on validation data, or of each on its fold."""
+    if trainer.validation:
+        return trainer.detect(states[0], trainer.validation.samples)
+    pairs = zip(states, folds, strict=True)
+    return [found for state, fold in pairs for found in trainer.detect(state, trainer.shots.take(fold).samples)]
+
+
+def _search(trainer: Trainer, state: State, images: Sequence[int]) -> dict[int, Detections]:
+    """In each image and, if that is safe, in its mirror image."""
+    samples = trainer.pool.take(images).samples
+    with applied(trainer.network, state):
+        found = trainer.detect_live(samples)
+        if trainer.recipe.hflip:
+            both = zip(found, trainer.detect_live(samples, hflip=True), samples, strict=True)
+            found = [with_mirror(own, mirrored, sample.width) for own, mirrored, sample in both]
+    return dict(zip(images, found, strict=True))

@@ -15,6 +15,7 @@ from ..fitting.trainer import Trainer
 from ..labels import CONFIDENT, Labels, Round
 from ..second_stage.trainer import SecondStageTrainer
 from .candidates import Boxes
+from .merging import merged
 from .round import complete
 from .teachers import Outside, with_others
 
@@ -26,16 +27,20 @@ def images_to_complete(trainer: Trainer) -> list[int]:
     return [*trainer.surveyed, *range(len(trainer.shots), len(trainer.pool))]
 
 
+def searched_by(trainer: Trainer, folds: Sequence[Sequence[int]]) -> list[list[int]]:
+    """For each fold's network, the fold and a share of the images that are in no fold."""
+    rest = sorted(set(images_to_complete(trainer)).difference(*folds))
+    return [[*fold, *rest[number :: len(folds)]] for number, fold in enumerate(folds)]
+
+
 def detect_by_folds(trainer: Trainer, labels: Labels, title: str, *, others: bool = True) -> dict[int, Detections]:
     """In each of `labels`' images, after a short training without it. The `others`, of no fold, are shared out."""
     samples, folds, steps = labels.dataset.samples, trainer.folds, math.ceil(_FOLD_STEPS * trainer.recipe.steps)
-    rest = sorted(set(images_to_complete(trainer)).difference(*folds)) if others else []
     found: dict[int, Detections] = {}
-    for number, fold in enumerate(folds):
+    for number, (fold, images) in enumerate(zip(folds, searched_by(trainer, folds) if others else folds, strict=True)):
         with preliminary():
             own = f"{title}, fold {number + 1} of {len(folds)}"
             state = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own).states[steps]
-        images = [*fold, *rest[number :: len(folds)]]
         found |= zip(images, trainer.detect(state, [samples[image] for image in images]), strict=True)
     return found
 
@@ -58,12 +63,18 @@ class Completer:
     def completed(
         self, trainer: Trainer, labels: Labels, detections: Mapping[int, Detections], folds: Sequence[Sequence[int]]
     ) -> Labels:
-        """The `detections` are by networks that did not learn from `folds`. Better labels of an earlier round stay."""
+        """The `detections` are by networks that did not learn from `folds`.
+
+        A trained trunk makes other mistakes than the earlier round, so the two are merged. A frozen one repeats them,
+        so the better round is taken.
+        """
         round_ = trainer.comm.on_main(lambda: self._round(trainer, labels, detections, folds))
         if round_ is None:
             notice("The model finds too few of your own boxes to be trusted with others, so it adds no labels.")
             return labels
-        if labels.last and round_.f1 < labels.last.f1:
+        if labels.last and trainer.recipe.trains_trunk:
+            round_ = merged(labels.last, round_)
+        elif labels.last and round_.f1 < labels.last.f1:
             log.info("This round finds your own boxes less well than the last, so the last round's labels stay.")
             return labels
         labels = labels.after(round_, CONFIDENT if trainer.recipe.trains_trunk else round_.cautious_confidence)
