@@ -60,8 +60,7 @@ def test_a_pages_examples_run(page, workbench, tiny_owl, tiny_dino, tiny_student
             {"weights": tiny_owl, "steps": 2} if given.get("model") or given.get("config") else small_detic(tmp_path)
         )
         small |= {"crop_encoder": tiny_dino} | ({"steps": 0} if given.get("classes") else {})
-        # After two steps a student's scores are all but tied, and rounding would choose a second stage's boxes.
-        small |= tiny_student | {"second_look": 0} if given.get("config") else {}
+        small |= tiny_student if given.get("config") else {}
         return real(data, out, **given | {key: value for key, value in small.items() if given.get(key) is None})
 
     monkeypatch.setattr(fsod_deploy, "finetune", finetune)

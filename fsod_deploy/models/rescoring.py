@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from ..data import SAME_OBJECT_IOU
 from .boxes import fixed_point_nms, pairwise_iou, take_rows
 from .interface import PIXELS, Features, Form, Head, Loss, Predictions
+from .ranking import stable_topk
 from .second_stage import CropPredictions, SecondStage, apply_deltas
 from .targets import Target
 
 # Heads answer several times for one object, so the boxes to look at are chosen among this many times as many.
 _CHOICE = 8
+# Scores are rounded to this many levels. On a plain background many differ by less than runtimes do.
+_LEVELS = 2.0**14
 
 
 class Trust(NamedTuple):
@@ -79,7 +82,7 @@ class RescoringHead(Head):
 
 def distinct_boxes(boxes: Tensor, scores: Tensor, count: int) -> Tensor:
     """The best `count` of `boxes` [B, R, 4] that repeat no better one, by Fast NMS, which needs no loop."""
-    scores, rows = scores.topk(min(_CHOICE * count, boxes.shape[1]), dim=1)
-    boxes = take_rows(boxes, rows)
-    kept, _ = fixed_point_nms(boxes, torch.ones_like(scores), SAME_OBJECT_IOU, rounds=1)
-    return take_rows(boxes, (scores - (1 - kept)).topk(min(count, boxes.shape[1]), dim=1).indices)
+    scores, rows = stable_topk((_LEVELS * scores).round(), min(_CHOICE * count, boxes.shape[1]), static=True)
+    boxes, ones = take_rows(boxes, rows), torch.ones_like(scores)
+    kept, _ = fixed_point_nms(boxes, ones, SAME_OBJECT_IOU, rounds=1)
+    return take_rows(boxes, (kept * boxes.shape[1] - ones.cumsum(1)).topk(min(count, boxes.shape[1]), dim=1).indices)

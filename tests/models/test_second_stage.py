@@ -155,3 +155,11 @@ def test_it_is_kept_where_the_head_confuses_what_crops_tell_apart(grid_family, t
     run = fsod_deploy.finetune(data, tmp_path / "run", learning_rate=2, steps=200, batch_size=2, **settings)
     assert (run.metrics["second_look"]["kept"], stored(run, "run")["second_look"] is not None) == (alike, alike)
     assert run.metrics["after"]["ap"] > 85
+
+
+def test_errors_of_rounding_do_not_choose_among_the_boxes_of_a_plain_background():
+    corners = torch.arange(300.0)[None, :, None] * 4
+    boxes, random = corners + torch.tensor([0, 0, 20, 20]), torch.Generator().manual_seed(0)
+    scores = torch.full((1, 300), 0.005).index_fill(1, torch.tensor([200]), 0.5)
+    one, other = (distinct_boxes(boxes, scores + 1e-8 * torch.randn(300, generator=random), 4) for _ in range(2))
+    assert torch.equal(one, other) and one[0, :2, 0].tolist() == [800, 0]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..boxes import exact_nms, fixed_point_nms, operator_nms, take_rows
 from ..graph import constant
+from ..ranking import only_best, stable_topk
 from .centernet import Cells
-from .ranking import only_best, stable_topk
 
 _LEAST_HEAT = math.log(1e-4 / (1 - 1e-4))
 _LEAST_SIDE = 0.01

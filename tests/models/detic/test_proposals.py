@@ -12,7 +12,7 @@ from fsod_deploy.export.tracing import write_graph
 from fsod_deploy.models.boxes import exact_nms, fixed_point_nms
 from fsod_deploy.models.detic.centernet import cells_of
 from fsod_deploy.models.detic.proposals import Limits, Proposals, propose
-from fsod_deploy.models.detic.ranking import only_best, stable_topk
+from fsod_deploy.models.ranking import only_best, stable_topk
 from fsod_deploy.runtime.sessions.onnx_session import OnnxSession
 
 LIMITS = Limits(per_level=1000, candidates=1024, proposals=256, rounds=32)
