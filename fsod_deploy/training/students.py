@@ -1,6 +1,5 @@
 """The stages of a student: it learns from a teacher's labels for the time that is left, and both are compared."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from time import monotonic
@@ -20,7 +19,7 @@ from .fitting.trainer import Trainer
 from .labels import Labels
 from .planning.sizes import survey_of_labels
 from .selection.cross_validation import AS_TRAINED
-from .selection.staged import first_stages, folds_of_a_student
+from .selection.staged import first_stages, fold_to_hold_out, folds_of_a_student
 from .settings import Recipe
 from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare
 from .storing.outcome import Outcome
@@ -41,6 +40,11 @@ class Teacher(NamedTuple):
     blind: str | None  # why its labels are of no use, if they are not
     start: State  # before its training
 
+    @property
+    def held_out_one_fold(self) -> bool:
+        """As one that trains its trunk does. A student can be compared with it on that fold alone."""
+        return bool(self.outcome.selection and len(self.outcome.selection.folds) == 1)
+
     def ap_beside(self, student: Ready) -> float:
         """On the images and the labels that the student is scored on."""
         selection = self.outcome.selection
@@ -52,7 +56,7 @@ class Teacher(NamedTuple):
 
 
 def keeps_up(student_ap: float, teacher_ap: float) -> bool:
-    """A tie goes to the student, which is scored before its last stage, and costs far less to serve."""
+    """A tie goes to the student, which costs far less to serve."""
     return student_ap >= teacher_ap - _TIE
 
 
@@ -111,14 +115,14 @@ def start_student(context: Context, recipe: Recipe, plan: Plan, teacher: Teacher
     return prepare(context, recipe.over({"rot90": turns}))
 
 
-def train_student(context: Context, ready: Ready, share: float = 1) -> Ready | None:
+def train_student(context: Context, ready: Ready, share: float = 1, *, every_fold: bool = False) -> Ready | None:
     """In that `share` of the time that is left, up to its last stage. None if it diverges."""
     trainer, validation = ready.trainer, context.job.validation
     try:
         if context.job.recipe.left_open({"steps": None}):
             trainer = trainer.with_recipe(steps=_affordable_steps(context, trainer, ready.labels, share))
-        folds: Sequence[Sequence[int]] = folds_of_a_student(trainer, ready.labels) or [[]] * bool(validation)
-        if not folds:
+        folds = folds_of_a_student(trainer, ready.labels) if every_fold else fold_to_hold_out(trainer)
+        if not (folds := folds or [[]] * bool(validation)):
             return replace(ready, trainer=trainer)
         staged = first_stages(trainer, ready.labels, context.completer, folds)
     except Diverged as error:

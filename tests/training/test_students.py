@@ -185,6 +185,13 @@ def test_with_enough_steps_each_image_is_searched_and_scored_by_a_student_that_n
     assert all(max(some) >= shots for some in learned.values())
 
 
+def test_a_teacher_that_trains_its_trunk_is_compared_on_the_one_fold_that_it_held_out(teach, monkeypatch):
+    monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 1)
+    run = teach(steps=30, train="all", part_rates={"gain": 1e-5})
+    assert run.metrics["student"]["teacher_ap"] > run.metrics["student"]["ap"]
+    assert run.metrics["after"]["images"] < len(stored(run, "split")["images"])
+
+
 @pytest.mark.parametrize(("teacher_ap", "kept"), [(64, "student-dinov2"), (64.1, "grid")])
 def test_a_student_is_credited_with_its_last_stage(teach, monkeypatch, teacher_ap, kept):
     def scoring(*given, real=staged.held_out_score):

@@ -66,7 +66,7 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
         return _kept(teacher, "no real images can be held out to compare a student with it")
     plan = recipe.family.plan(survey_for(context, recipe, teacher))
     started = start_student(context, recipe, plan, teacher)
-    student = train_student(context, started)
+    student = train_student(context, started, every_fold=not (teacher and teacher.held_out_one_fold))
     # Without a teacher, a student that diverged does so again, and its last good state is stored.
     outcome = (
         finish_student(context, student or started, teacher, rescue=not teacher) if student or not teacher else None
@@ -90,9 +90,9 @@ def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
         return finished.with_metrics(student=record)
     own, other = finished.selection.after.ap, teacher.ap_beside(student)
     scores = f"on the same held-out images, {recipe.model} scores {own:.1f} AP and its teacher {other:.1f}"
-    tie = ", which counts as a tie" * (own < other)
-    chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie}.")
     final = own * (1 + _STILL_TO_GAIN * bool(finished.selection.folds))
+    tie = ", which counts as a tie" + ", as the student was trained further since" * (final > own)
+    chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie * (own < other)}.")
     better = chosen if keeps_up(final, other) else _kept(teacher, scores)
     return better.with_metrics(student=record | {"ap": round(own, 2), "teacher_ap": round(other, 2)})
 
