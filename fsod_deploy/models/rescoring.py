@@ -15,8 +15,6 @@ from .targets import Target
 
 # Heads answer several times for one object, so the boxes to look at are chosen among this many times as many.
 _CHOICE = 8
-# Scores are rounded to this many levels. On a plain background many differ by less than runtimes do.
-_LEVELS = 2.0**14
 
 
 class Trust(NamedTuple):
@@ -44,12 +42,12 @@ class Trust(NamedTuple):
 
 
 class RescoringHead(Head):
-    def __init__(self, head: Head, stage: SecondStage, boxes: int, trust: Trust) -> None:
+    def __init__(self, head: Head, stage: SecondStage, boxes: int, score_step: float, trust: Trust) -> None:
         super().__init__()
-        self.head, self.stage, self.boxes, self.trust = head, stage, boxes, trust
+        self.head, self.stage, self.boxes, self.score_step, self.trust = head, stage, boxes, score_step, trust
 
     def in_form(self, form: Form) -> "RescoringHead":
-        return RescoringHead(self.head.in_form(form), self.stage, self.boxes, self.trust)
+        return RescoringHead(self.head.in_form(form), self.stage, self.boxes, self.score_step, self.trust)
 
     def float_layers(self) -> Iterable[nn.Module]:
         return [*self.head.float_layers(), *self.stage.float_layers()]
@@ -59,7 +57,7 @@ class RescoringHead(Head):
 
     def forward(self, features: Features) -> Predictions:
         first = self.head(features)
-        chosen = distinct_boxes(first.boxes, first.scores.amax(dim=2), self.boxes)
+        chosen = distinct_boxes(first.boxes, first.scores.amax(dim=2), self.boxes, self.score_step)
         boxes, scores = self.trust.applied(first.boxes, first.scores, chosen, self._second(features, chosen))
         return first._replace(boxes=boxes, scores=scores)
 
@@ -80,9 +78,13 @@ class RescoringHead(Head):
         return CropPredictions(*(one.reshape(-1, boxes.shape[1], one.shape[1]) for one in rows))
 
 
-def distinct_boxes(boxes: Tensor, scores: Tensor, count: int) -> Tensor:
-    """The best `count` of `boxes` [B, R, 4] that repeat no better one, by Fast NMS, which needs no loop."""
-    scores, rows = stable_topk((_LEVELS * scores).round(), min(_CHOICE * count, boxes.shape[1]), static=True)
+def distinct_boxes(boxes: Tensor, scores: Tensor, count: int, score_step: float) -> Tensor:
+    """The best `count` of `boxes` [B, R, 4] that repeat no better one, by Fast NMS, which needs no loop.
+
+    On a plain background, scores differ by less than runtimes do. Rounded to `score_step`, they tie in every runtime.
+    """
+    scores = (scores / score_step).round() if score_step else scores
+    scores, rows = stable_topk(scores, min(_CHOICE * count, boxes.shape[1]), static=True)
     boxes, ones = take_rows(boxes, rows), torch.ones_like(scores)
     kept, _ = fixed_point_nms(boxes, ones, SAME_OBJECT_IOU, rounds=1)
     return take_rows(boxes, (kept * boxes.shape[1] - ones.cumsum(1)).topk(min(count, boxes.shape[1]), dim=1).indices)

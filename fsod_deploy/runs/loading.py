@@ -124,4 +124,5 @@ def _with_second_stage(
     if "classifier.weight" not in tensors:
         raise damaged(path / TENSORS, "it lacks the second stage")
     stage.load_state_dict(stage.state_dict() | tensors)
-    return RescoringHead(network.head, stage, record.boxes, Trust(record.weight, record.naming, record.refinement))
+    trust = Trust(record.weight, record.naming, record.refinement)
+    return RescoringHead(network.head, stage, record.boxes, record.score_step, trust)

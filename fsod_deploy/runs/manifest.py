@@ -53,6 +53,7 @@ class SecondStageRecord(BaseModel, frozen=True):
     """What was trained of it is among the run's tensors."""
 
     boxes: PositiveInt
+    score_step: float  # to which scores are rounded when those boxes are chosen, or 0
     weight: float
     naming: bool
     refinement: float

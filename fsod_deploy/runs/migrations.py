@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 _RENAMED_KEYS = {"batch": "batch_size", "mirror": "hflip", "turns": "rot90", "penalty": "l2_sp"}
 # A second stage was once a linear classifier on the frozen encoder, with smaller crops, and moved no box.
 _LINEAR_STAGE = {"naming": False, "refinement": 0, "patches": 7, "margin": 0.1}
+_UNROUNDED = {"score_step": 0}  # as its boxes were chosen then, which decides among near ties
 _RENAMED_TENSORS = {f"second_look.{name}": f"second_look.classifier.{name}" for name in ("weight", "bias")}
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def current_manifest(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a run.json of any format version. A ValueError if they cannot be a manifest's."""
     try:
         settings = current_settings(fields["settings"])
-        stage = fields.get("second_look") and _LINEAR_STAGE | fields["second_look"]
+        stage = fields.get("second_look") and _LINEAR_STAGE | _UNROUNDED | fields["second_look"]
         # Before a manifest had `former_classes`, only its recipe told which classes were renamed or dropped.
         former = dict(settings.get("rename") or {}) | dict.fromkeys(settings.get("drop") or ())
     except (KeyError, TypeError, AttributeError):

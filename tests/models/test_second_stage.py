@@ -89,7 +89,7 @@ def test_no_folds_stage_sees_its_images_and_the_run_gets_their_mean(train, monke
 
 def test_it_looks_at_each_object_once_and_changes_all_its_boxes_and_no_others():
     scores = torch.tensor([[0.81, 0.64, 0.49, 0.36]])
-    chosen = distinct_boxes(BOXES, scores, 2)
+    chosen = distinct_boxes(BOXES, scores, 2, 0)
     assert torch.equal(chosen, BOXES[:, [0, 2]])
     table = torch.stack([scores, 0 * scores], dim=2)
     second = CropPredictions(torch.tensor([[[0.25, 0.25], [1, 0]]]).logit(), torch.tensor([[[0, 0, 0.2, 0], [0] * 4]]))
@@ -161,5 +161,7 @@ def test_errors_of_rounding_do_not_choose_among_the_boxes_of_a_plain_background(
     corners = torch.arange(300.0)[None, :, None] * 4
     boxes, random = corners + torch.tensor([0, 0, 20, 20]), torch.Generator().manual_seed(0)
     scores = torch.full((1, 300), 0.005).index_fill(1, torch.tensor([200]), 0.5)
-    one, other = (distinct_boxes(boxes, scores + 1e-8 * torch.randn(300, generator=random), 4) for _ in range(2))
+    one, other = (
+        distinct_boxes(boxes, scores + 1e-8 * torch.randn(300, generator=random), 4, 2**-14) for _ in range(2)
+    )
     assert torch.equal(one, other) and one[0, :2, 0].tolist() == [800, 0]

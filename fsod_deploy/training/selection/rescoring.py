@@ -27,6 +27,7 @@ _TRUSTS = Trust(0.25), Trust(0.5), Trust(0.6, naming=True)
 _LEAST_GAIN, _GAIN_PER_COST = 1.0, 1.5
 # It looks at this many boxes for each object in a crowded image, within these ends.
 _BOXES_PER_OBJECT, _FEWEST, _MOST = 1.5, 8, 64
+_SCORE_STEP = 2.0**-14
 
 
 class Tried(NamedTuple):
@@ -74,6 +75,7 @@ def try_rescoring(
             return Tried(selection, None, gain, cost)
         record = SecondStageRecord(
             boxes=count,
+            score_step=_SCORE_STEP,
             encoder=context.encoder_folder,
             encoder_key=stage.encoder_key,
             patches=stage.patches,
@@ -97,7 +99,7 @@ def _enough_boxes(labels: Labels) -> int:
 
 def _best_boxes(found: Detections, count: int) -> Tensor:
     boxes, scores = torch.tensor(found.boxes), torch.tensor(found.scores)
-    return distinct_boxes(boxes[None], scores[None], count)[0] if len(found) else boxes
+    return distinct_boxes(boxes[None], scores[None], count, _SCORE_STEP)[0] if len(found) else boxes
 
 
 def _rescored(
