@@ -139,7 +139,7 @@ def record_key(file: Path) -> str:
 def manifest_checksum(fields: Mapping[str, Any]) -> str:
     look = fields.get("second_look") or {}
     added = fields.get("added_heads") or ()
-    trust = [look[key] for key in ("naming", "refinement", "patches", "margin") if key in look]
+    trust = [look[key] for key in ("naming", "refinement", "patches", "margin", "score_step") if key in look]
     return checksum_of([*map(fields.get, _CHECKED), look.get("boxes"), look.get("weight"), *trust, *added])
 
 
