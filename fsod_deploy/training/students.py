@@ -122,9 +122,9 @@ def train_student(context: Context, ready: Ready, share: float = 1, *, every_fol
         if context.job.recipe.left_open({"steps": None}):
             trainer = trainer.with_recipe(steps=_affordable_steps(context, trainer, ready.labels, share))
         folds = folds_of_a_student(trainer, ready.labels) if every_fold else fold_to_hold_out(trainer)
-        if not (folds := folds or [[]] * bool(validation)):
+        if not (folds or validation):
             return replace(ready, trainer=trainer)
-        staged = first_stages(trainer, ready.labels, context.completer, folds)
+        staged = first_stages(trainer, ready.labels, context.completer, folds or [[]])
     except Diverged as error:
         log.warning("%s is given up. %s", trainer.recipe.model, error)
         return None

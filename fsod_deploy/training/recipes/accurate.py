@@ -90,9 +90,11 @@ def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
         return finished.with_metrics(student=record)
     own, other = finished.selection.after.ap, teacher.ap_beside(student)
     scores = f"on the same held-out images, {recipe.model} scores {own:.1f} AP and its teacher {other:.1f}"
-    final = own * (1 + _STILL_TO_GAIN * bool(finished.selection.folds))
-    tie = ", which counts as a tie" + ", as the student was trained further since" * (final > own)
-    chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie * (own < other)}.")
+    before_last_stage = bool(finished.selection.folds)
+    final = own * (1 + _STILL_TO_GAIN) if before_last_stage else own
+    why = ", as the student was trained further since" if final > own else ""
+    tie = f", which counts as a tie{why}" if own < other else ""
+    chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie}.")
     better = chosen if keeps_up(final, other) else _kept(teacher, scores)
     return better.with_metrics(student=record | {"ap": round(own, 2), "teacher_ap": round(other, 2)})
 
