@@ -68,8 +68,17 @@ def outside(dataset: Dataset, fold: Sequence[int]) -> list[int]:
     return np.flatnonzero(~barred).tolist()
 
 
+def unlabelled_shares(pool: Dataset, shots: int, folds: int) -> list[range]:
+    """For each fold, the images after the first `shots` of `pool` that are labelled without the fold's help.
+
+    Any other found box was chosen for being like the drawn ones, the fold's among them. A head that learns from such
+    boxes gains up to 20 AP on the fold, and next to nothing on new images.
+    """
+    return [range(shots + number, len(pool), folds) for number in range(folds)]
+
+
 def unlabelled_outside(pool: Dataset, shots: int, fold: Sequence[int], validation: Dataset | None) -> list[int]:
-    """Likewise, the images after the first `shots` of `pool`. Their found boxes were named with the fold's help."""
+    """The images after the first `shots` of `pool` that show none of the fold's or the validation images again."""
     held_out = replace(pool, samples=(*pool.take(fold).samples, *(validation.samples if validation else ())))
     again = shows_again(pool.take(range(shots, len(pool))), held_out)
     return (shots + np.flatnonzero(~again)).tolist()

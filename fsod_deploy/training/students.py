@@ -21,7 +21,7 @@ from .planning.sizes import survey_of_labels
 from .selection.cross_validation import AS_TRAINED
 from .selection.staged import first_stages, fold_to_hold_out, folds_of_a_student
 from .settings import Recipe
-from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare
+from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare, with_leak
 from .storing.outcome import Outcome
 from .symmetry import TURNS, swapped_classes
 from .teaching.completion import detect_by_folds, images_to_complete
@@ -52,7 +52,10 @@ class Teacher(NamedTuple):
         if selection.source == "validation":
             return selection.after.ap
         answers, folds = selection.by_shot(), student.staged.folds
-        return held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)]).ap
+        return (
+            held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)]).ap
+            - selection.leak
+        )
 
 
 def keeps_up(student_ap: float, teacher_ap: float) -> bool:
@@ -83,6 +86,9 @@ def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
     trainer, labels, selection = teacher.outcome.trainer, teacher.outcome.labels, teacher.outcome.selection
     if not (labels and labels.last and selection):
         return teacher
+    if not trainer.recipe.trains_trunk:
+        with applied(trainer.network, teacher.start):
+            teacher = teacher._replace(ready=with_leak(teacher.ready))
     if selection.source == "cross-validation":
         folds, found = selection.folds, selection.by_shot()
         rest = [image for image in images_to_complete(trainer) if image not in found]
@@ -143,7 +149,7 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
     if len(student.staged.folds) > 1:
         return outcome
     # One fold may be much easier than the others, and only the teacher was scored on them all.
-    luck = teacher.ap_beside(student) - teacher.outcome.selection.after.ap
+    luck = teacher.ap_beside(student) - teacher.outcome.selection.ap
     log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", luck)
     return replace(outcome, selection=replace(outcome.selection, luck=luck))
 
@@ -151,7 +157,7 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
 def held_out_ap(context: Context, student: Ready) -> float:
     assert student.staged
     scored_on = context.job.validation or student.labels.held_out(student.staged.folds)
-    return held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap
+    return max(held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap - student.leak, 0)
 
 
 def _affordable_steps(context: Context, trainer: Trainer, labels: Labels, share: float) -> int:

@@ -14,7 +14,7 @@ from ...prefetching import prefetch
 from ...progress import track
 from ...runs import FeatureCache, TorchDetector
 from ...runtime import Decoding, Detections
-from ..folds import MAX_HELD_OUT, held_out_images, outside, unlabelled_outside
+from ..folds import MAX_HELD_OUT, held_out_images, outside, unlabelled_outside, unlabelled_shares
 from ..labels import Labels
 from ..masks import ClassMask
 from ..settings import Recipe
@@ -95,13 +95,21 @@ class Trainer:
         steps: int,
         stops: Collection[int],
         title: str,
-        without: Collection[int] = (),
+        shares: Sequence[int] | None = None,
     ) -> Trained:
-        """On the shots but for `held_out` and its copies, and on the unlabelled images in which something was found
-        but for those in `without`."""
-        masks = labels.masks()
-        further = unlabelled_outside(labels.dataset, len(self.shots), held_out, self.validation)
-        further = [image for image in further if len(masks[image].found) and image not in without]
+        """On the shots but for `held_out` and its copies, and on the unlabelled images in which something was found.
+
+        Those may be limited to the `shares` of some folds. A frozen trunk's fold takes its own, and as often as it has
+        folds to learn from, so that drawn and found boxes are mixed as they are in the training on everything.
+        """
+        masks, shots = labels.masks(), len(self.shots)
+        further = unlabelled_outside(labels.dataset, shots, held_out, self.validation)
+        further = [image for image in further if len(masks[image].found)]
+        if shares is None and held_out in self.folds and not self.recipe.trains_trunk:
+            shares = [self.folds.index(held_out)] * (len(self.folds) - 1)
+        if shares is not None:
+            every = unlabelled_shares(labels.dataset, shots, len(self.folds))
+            further = [image for number in shares for image in further if image in every[number]]
         return self.fit_masks(masks, outside(self.shots, held_out) + further, steps=steps, stops=stops, title=title)
 
     def fit_masks(

@@ -88,7 +88,7 @@ def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
     finished = finished.with_metrics(**{key: teacher.outcome.metrics[key] for key in _OF_THE_SURVEY})
     if not (student.staged and finished.selection):
         return finished.with_metrics(student=record)
-    own, other = finished.selection.after.ap, teacher.ap_beside(student)
+    own, other = finished.selection.ap, teacher.ap_beside(student)
     scores = f"on the same held-out images, {recipe.model} scores {own:.1f} AP and its teacher {other:.1f}"
     before_last_stage = bool(finished.selection.folds)
     final = own * (1 + _STILL_TO_GAIN) if before_last_stage else own

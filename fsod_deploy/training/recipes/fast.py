@@ -119,7 +119,7 @@ def _try_students(
     """The teacher's point, and the students in turn until one meets the limit or, without one, keeps the AP."""
     full, tried, limit = None, [], students[0].max_latency
     if teacher and teacher.outcome.selection:
-        full = stopwatch(teacher.outcome.trainer)._replace(ap=teacher.outcome.selection.after.ap)
+        full = stopwatch(teacher.outcome.trainer)._replace(ap=teacher.outcome.selection.ap)
     has_aim = bool(full and teacher and not teacher.blind)
     areas = [_LARGER] if limit else [1, _LARGER] if has_aim and not students[0].size else [1]
     waiting = deque(product(students, areas))

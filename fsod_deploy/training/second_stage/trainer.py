@@ -5,7 +5,7 @@ to tell how good it is.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -23,7 +23,7 @@ from ..fitting.colours import jitter_colours
 from ..fitting.loop import announce_precision
 from ..fitting.optimisers import schedule
 from ..fitting.state import State
-from ..folds import outside, unlabelled_outside
+from ..folds import outside, unlabelled_outside, unlabelled_shares
 from .cropping import Cropper
 from .examples import Batch, CropSampler, CropTargets
 from .logistic import fit_linear, principal_axes
@@ -60,10 +60,8 @@ class SecondStageTrainer:
         announce_precision(stage.grid.device, self.bf16)
         return stage
 
-    def state(self, fold: Sequence[int] | None = None) -> State:
-        """Without that fold's labels, or with all."""
-        if fold is not None:
-            return self.states[self.folds.index(fold)]
+    def state(self) -> State:
+        """Of the stage that has seen every shot."""
         return {name: torch.stack([state[name] for state in self.states]).mean(dim=0) for name in self.states[0]}
 
     def fit(
@@ -80,10 +78,7 @@ class SecondStageTrainer:
         steps = _STEPS if not last else _LAST_STEPS + _STEPS * (not self.states)
         steps = math.ceil(steps * min(most / _DETECTOR_STEPS, 1))
         sampler, crop = CropSampler(dataset, detections, hflip=self.hflip), Cropper(self.stage, dataset.samples, canvas)
-        images = [
-            [*outside(self.shots, fold), *unlabelled_outside(dataset, len(self.shots), fold, self.validation)]
-            for fold in self.folds
-        ] or [list(range(len(dataset)))]
+        images = list(self._training_images(dataset)) or [list(range(len(dataset)))]
         labels = [array for one in dataset.samples for array in (one.boxes, one.classes, *vars(one.found).values())]
         labels += [found.boxes for found in detections.values()]
         files = list(map(stamp, dataset.samples))
@@ -108,21 +103,28 @@ class SecondStageTrainer:
     ) -> CropPredictions:
         """On the CPU, for `boxes` [N, 4] in the `samples` at the positions `images` [N].
 
-        An image of one of `folds` is answered by the stage that was trained without it.
+        `folds` lists, for the first few folds, the images that are answered by the stage without that fold.
         """
         tensors = images, boxes, *(tensor for state in self.states for tensor in state.values())
         key = self.stage.encoder_key, tensors_key(tensors), list(map(stamp, samples)), canvas, folds, self.bf16
         work = partial(self._predict, Cropper(self.stage, samples, canvas), images, boxes, folds)
         return CropPredictions(*self.checkpoints.remembered(key, work))
 
+    def _training_images(self, dataset: Dataset) -> Iterator[list[int]]:
+        """Of each fold's stage."""
+        shots = len(self.shots)
+        for fold, share in zip(self.folds, unlabelled_shares(dataset, shots, len(self.folds)), strict=True):
+            further = unlabelled_outside(dataset, shots, fold, self.validation)
+            yield outside(self.shots, fold) + [image for image in further if image in share]
+
     def _predict(self, crop: Cropper, images: Tensor, boxes: Tensor, folds: Sequence[Sequence[int]]) -> list[Tensor]:
         left = torch.ones(len(boxes), dtype=torch.bool)
         batches: list[tuple[State | None, Tensor]] = []  # each with the state to change to
-        for fold in (*folds, None):
+        for fold, weights in (*zip(folds, self.states, strict=False), (None, self.state())):
             own = left if fold is None else torch.isin(images, torch.tensor(fold))
             left = left & ~own
             pieces = torch.nonzero(own)[:, 0].split(BATCH) if own.any() else ()
-            batches += [(None if number else self.state(fold), rows) for number, rows in enumerate(pieces)]
+            batches += [(None if number else weights, rows) for number, rows in enumerate(pieces)]
         logits, deltas = torch.zeros(len(boxes), len(self.shots.names)), torch.zeros(len(boxes), 4)
         loaded = prefetch(lambda batch: (*batch, crop(images[batch[1]], boxes[batch[1]])), batches)
         for state, rows, crops in track(loaded, "Checking boxes", len(batches)):

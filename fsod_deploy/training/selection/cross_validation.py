@@ -59,10 +59,15 @@ class Selection:
     folds: Sequence[Sequence[int]] = ()  # the shots that `held_out` consists of, if it does
     rescored: Metrics | None = None  # of `detections`, if they went through the second stage
     luck: float = 0  # the AP by which a teacher does better on `held_out` than on all the folds
+    leak: float = 0  # the AP that comes from unlabelled images whose boxes were found with the help of `held_out`
 
     @property
     def after(self) -> Metrics:
         return self.rescored or self.metrics[self.chosen]
+
+    @property
+    def ap(self) -> float:
+        return max(self.after.ap - self.leak, 0)
 
     def by_shot(self) -> dict[int, Detections]:
         """The `detections` by their image's position among the shots. Empty if there are no `folds`."""

@@ -63,15 +63,9 @@ def first_stages(trainer: Trainer, labels: Labels, completer: Completer, folds: 
     states, histories = [start] * len(folds), dict[str, LossHistory]()
     detections = {ZERO_SHOT: _answers(trainer, states, folds)} if trainer.start.zero_shot else {}
     for stage, length in enumerate(lengths, 1):
-        trained = []
-        for number, (state, fold, images) in enumerate(zip(states, folds, searched, strict=True), 1):
-            title = f"Training, stage {stage} of {len(lengths) + 1}" + f", fold {number}" * (len(folds) > 1)
-            without = images if completes and len(folds) > 1 else ()
-            with applied(network, state):
-                ends, histories[title] = trainer.fit(
-                    labels, fold, steps=length, stops={length}, title=title, without=without
-                )
-            trained.append(ends[length])
+        title = f"Training, stage {stage} of {len(lengths) + 1}"
+        trained, history = _stage(trainer, labels, states, folds, length, title)
+        histories |= history
         answers, scored_on = _answers(trainer, trained, folds), validation or labels.held_out(folds)
         if AS_TRAINED in detections:
             before, now = (held_out_score(scored_on, some).ap for some in (detections[AS_TRAINED], answers))
@@ -100,6 +94,20 @@ def last_stage(trainer: Trainer, staged: Staged) -> Selection:
     source, folds = ("validation", ()) if validation else ("held-out", staged.folds)
     state, histories = staged.start if chosen == ZERO_SHOT else states[steps], staged.histories | {"Training": history}
     return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds)
+
+
+def _stage(
+    trainer: Trainer, labels: Labels, states: Sequence[State], folds: Sequence[Sequence[int]], steps: int, title: str
+) -> tuple[list[State], dict[str, LossHistory]]:
+    """Each fold's network goes on from its state. One of several does not learn from the images that it will search."""
+    trained, histories, searches = [], {}, len(folds) > 1 and _completes(trainer, labels)
+    for number, (state, fold) in enumerate(zip(states, folds, strict=True)):
+        own = title + f", fold {number + 1}" * (len(folds) > 1)
+        shares = [other for other in range(len(folds)) if other != number] if searches else None
+        with applied(trainer.network, state):
+            ends, histories[own] = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own, shares=shares)
+        trained.append(ends[steps])
+    return trained, histories
 
 
 def _stages(trainer: Trainer) -> int:

@@ -7,11 +7,13 @@ from itertools import chain
 
 import torch
 
+from ...evaluation import held_out_score
 from ...models import CropPredictions
 from ...progress import log, notice
 from ...runtime import Detections
 from ..fitting.loop import preliminary
 from ..fitting.trainer import Trainer
+from ..folds import unlabelled_shares
 from ..labels import CONFIDENT, Labels, Round
 from ..second_stage.trainer import SecondStageTrainer
 from .candidates import Boxes
@@ -29,20 +31,43 @@ def images_to_complete(trainer: Trainer) -> list[int]:
 
 def searched_by(trainer: Trainer, folds: Sequence[Sequence[int]]) -> list[list[int]]:
     """For each fold's network, the fold and a share of the images that are in no fold."""
-    rest = sorted(set(images_to_complete(trainer)).difference(*folds))
-    return [[*fold, *rest[number :: len(folds)]] for number, fold in enumerate(folds)]
+    rest, count = sorted(set(trainer.surveyed).difference(*folds)), len(folds)
+    shares = unlabelled_shares(trainer.pool, len(trainer.shots), count)
+    return [[*fold, *rest[number::count], *shares[number]] for number, fold in enumerate(folds)]
 
 
-def detect_by_folds(trainer: Trainer, labels: Labels, title: str, *, others: bool = True) -> dict[int, Detections]:
-    """In each of `labels`' images, after a short training without it. The `others`, of no fold, are shared out."""
+def detect_by_folds(
+    trainer: Trainer, labels: Labels, title: str, *, others: bool = True, turn: int = 0
+) -> dict[int, Detections]:
+    """In each of `labels`' images, after a short training without it. The `others`, of no fold, are shared out.
+
+    Each fold learns from the unlabelled images of the fold that comes `turn` places after it.
+    """
     samples, folds, steps = labels.dataset.samples, trainer.folds, math.ceil(_FOLD_STEPS * trainer.recipe.steps)
     found: dict[int, Detections] = {}
     for number, (fold, images) in enumerate(zip(folds, searched_by(trainer, folds) if others else folds, strict=True)):
         with preliminary():
             own = f"{title}, fold {number + 1} of {len(folds)}"
-            state = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own).states[steps]
+            shares = [(number + turn) % len(folds)] * (len(folds) - 1)
+            state = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own, shares=shares).states[steps]
         found |= zip(images, trainer.detect(state, [samples[image] for image in images]), strict=True)
     return found
+
+
+def leak_of(trainer: Trainer, labels: Labels) -> float:
+    """The held-out AP that a frozen trunk's head gains by learning from boxes that were found with the fold's help.
+
+    A trunk that is trained needs all the unlabelled images, so its held-out AP is too high by about as much.
+    """
+    if trainer.validation or not any(len(mask.found) for mask in labels.masks()[labels.labelled :]):
+        return 0
+    trainer, scored_on = trainer.with_recipe(hflip=False, zoom_views=0), labels.held_out(trainer.folds)
+    own, helped = (
+        held_out_score(scored_on, list(detect_by_folds(trainer, labels, title, others=False, turn=turn).values())).ap
+        for turn, title in enumerate(("Testing the found labels, 1 of 2", "Testing the found labels, 2 of 2"))
+    )
+    log.info("Boxes that were found with a fold's help raise its AP by %.1f.", helped - own)
+    return max(helped - own, 0)
 
 
 @dataclass(frozen=True)
@@ -55,20 +80,26 @@ class Completer:
         trainer = trainer.with_recipe(hflip=False, zoom_views=0)
         for number in range(1, trainer.recipe.completion_rounds + 1) if trainer.folds else ():
             found = detect_by_folds(trainer, labels, f"Completing the labels, round {number}")
-            labels = self.completed(trainer, labels, found, trainer.folds)
+            labels = self.completed(trainer, labels, found, trainer.folds, searched_by(trainer, trainer.folds))
             if not any(len(mask.found) for mask in labels.masks()):
                 break
         return labels
 
     def completed(
-        self, trainer: Trainer, labels: Labels, detections: Mapping[int, Detections], folds: Sequence[Sequence[int]]
+        self,
+        trainer: Trainer,
+        labels: Labels,
+        detections: Mapping[int, Detections],
+        folds: Sequence[Sequence[int]],
+        named: Sequence[Sequence[int]] | None = None,
     ) -> Labels:
-        """The `detections` are by networks that did not learn from `folds`.
+        """The `detections` are by networks that did not learn from `folds`. Each fold's second stage names the boxes
+        in the fold, or in its images among the `named`, and the one that has seen every shot names the others.
 
         A trained trunk makes other mistakes than the earlier round, so the two are merged. A frozen one repeats them,
         so the better round is taken.
         """
-        round_ = trainer.comm.on_main(lambda: self._round(trainer, labels, detections, folds))
+        round_ = trainer.comm.on_main(lambda: self._round(trainer, labels, detections, folds, named or folds))
         if round_ is None:
             notice("The model finds too few of your own boxes to be trusted with others, so it adds no labels.")
             return labels
@@ -83,18 +114,23 @@ class Completer:
         return labels
 
     def _round(
-        self, trainer: Trainer, labels: Labels, own: Mapping[int, Detections], folds: Sequence[Sequence[int]]
+        self,
+        trainer: Trainer,
+        labels: Labels,
+        own: Mapping[int, Detections],
+        folds: Sequence[Sequence[int]],
+        named: Sequence[Sequence[int]],
     ) -> Round | None:
         images, canvas, dataset = sorted(own), trainer.network.canvas, labels.dataset
         others = [[answers[image] for image in images] for answers in (ask() for ask in self.outside.values())]
         detections = with_others([own[image] for image in images], others, trainer.decoding)
 
-        def named(boxes: Boxes) -> CropPredictions:
+        def predictions(boxes: Boxes) -> CropPredictions:
             self.second_stage.fit(dataset, dict(zip(images, detections, strict=True)), canvas, trainer.recipe.steps)
             return self.second_stage.predict(
-                dataset.samples, torch.tensor(images)[boxes.images], boxes.boxes, canvas, folds
+                dataset.samples, torch.tensor(images)[boxes.images], boxes.boxes, canvas, named
             )
 
         held_out = [images.index(image) for image in chain.from_iterable(folds)]
-        round_ = complete(dataset.take(images), detections, held_out, named)
+        round_ = complete(dataset.take(images), detections, held_out, predictions)
         return round_ and round_.among(len(dataset), images)
