@@ -25,6 +25,7 @@ from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepar
 from .storing.outcome import Outcome
 from .symmetry import TURNS, swapped_classes
 from .teaching.completion import detect_by_folds, images_to_complete
+from .teaching.mirroring import search
 
 _TIE = 1.0  # in AP
 _MINUTES = {"cpu": 30, "cuda": 10}
@@ -83,23 +84,16 @@ def teach(context: Context, recipe: Recipe, blind: str | None) -> Teacher:
 
 def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
     """Its labels so far come from short trainings. Now it searches again, having learned from those labels."""
-    trainer, labels, selection = teacher.outcome.trainer, teacher.outcome.labels, teacher.outcome.selection
-    if not (labels and labels.last and selection):
+    trainer, labels, selection = teacher.ready.trainer, teacher.outcome.labels, teacher.outcome.selection
+    if not (labels and labels.last and selection) or trainer.recipe.trains_trunk:
         return teacher
-    if not trainer.recipe.trains_trunk:
-        with applied(trainer.network, teacher.start):
-            teacher = teacher._replace(ready=with_leak(teacher.ready))
-    if selection.source == "cross-validation":
-        folds, found = selection.folds, selection.by_shot()
-        rest = [image for image in images_to_complete(trainer) if image not in found]
-        found |= zip(rest, trainer.detect({}, labels.dataset.take(rest).samples), strict=True)
-    elif trainer.recipe.trains_trunk:
-        return teacher
-    else:  # it was judged on validation data and has seen every shot, so the folds train anew on its labels
-        with applied(trainer.network, teacher.start):
-            folds, found = trainer.folds, detect_by_folds(trainer, labels, "Labelling for the student")
-    labels = context.completer.completed(trainer, labels, found, folds)
-    return teacher._replace(ready=replace(teacher.ready, labels=labels))
+    with applied(trainer.network, teacher.start):
+        ready = with_leak(teacher.ready)
+        # If it was judged on validation data, it has seen every shot, so the folds train anew.
+        found = selection.by_shot() or detect_by_folds(trainer, labels, "Labelling for the student", others=False)
+    found |= search(trainer, {}, [image for image in images_to_complete(trainer) if image not in found])
+    labels = context.completer.completed(trainer, labels, found, trainer.folds)
+    return teacher._replace(ready=replace(ready, labels=labels))
 
 
 def with_own_steps(recipe: Recipe) -> Recipe:

@@ -127,6 +127,33 @@ def test_unlabelled_images_are_learned_from_but_not_unreadable_ones_or_copies(fi
     assert "in 3 images" in fsod_deploy.calibrate(run, more, out=tmp_path / "other").metrics["expected_basis"]
 
 
+def test_a_fold_is_scored_by_networks_that_learned_from_no_box_found_with_its_help(fit, tmp_path, monkeypatch):
+    draw(tmp_path / "more", 12, 3)
+    heads, stages, named = [], [], []
+
+    def fitting(self, masks, images, real=Trainer.fit_masks, **rest):
+        heads.append((set(range(len(self.shots))).difference(images), {i for i in images if i >= len(self.shots)}))
+        return real(self, masks, images, **rest)
+
+    def training(self, start, sampler, crop, images, *rest, real=SecondStageTrainer._train):
+        stages.append({image for image in images if image >= len(self.shots)})
+        return real(self, start, sampler, crop, images, *rest)
+
+    def predicting(self, samples, images, boxes, canvas, folds, real=SecondStageTrainer.predict):
+        named.append([({*some} & {*range(len(self.shots))}, {*some} - {*range(len(self.shots))}) for some in folds])
+        return real(self, samples, images, boxes, canvas, folds)
+
+    monkeypatch.setattr(Trainer, "fit_masks", fitting)
+    monkeypatch.setattr(SecondStageTrainer, "_train", training)
+    monkeypatch.setattr(SecondStageTrainer, "predict", predicting)
+    fit(unlabelled=tmp_path / "more", second_look=8, folds=3)
+    *_, first, second, third, (left_out, everything) = heads
+    for (held_out, learned), (fold, share) in zip((first, second, third), named[0], strict=True):
+        assert held_out == fold and set() < learned <= share and len(share) == 4
+    assert stages == [first[1], second[1], third[1]] * 2
+    assert (left_out, len(everything)) == (set(), 12)
+
+
 def test_of_a_large_set_only_the_surveyed_images_are_completed(fit, squares, monkeypatch):
     for module in ("context", "fitting.trainer"):
         monkeypatch.setattr(f"fsod_deploy.training.{module}.held_out_images", lambda *_: list(range(3, 18)))

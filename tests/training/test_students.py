@@ -30,7 +30,9 @@ from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.folds import unlabelled_outside
 from fsod_deploy.training.recipes import accurate
 from fsod_deploy.training.selection import staged
+from fsod_deploy.training.storing import figures
 from fsod_deploy.training.symmetry import TURNS, mirrored, swapped_classes
+from fsod_deploy.training.teaching import completion
 from tests.data.support import logged
 from tests.serving.support import free_server
 from tests.toy_family import Grid, GridHead
@@ -167,12 +169,12 @@ def test_with_enough_steps_each_image_is_searched_and_scored_by_a_student_that_n
             steps.append(named["steps"])
         return real(self, masks, images, **named)
 
-    def searching(trainer, state, images, real=staged._search):
+    def searching(trainer, state, images, real=staged.search):
         searched.append(set(images))
         return real(trainer, state, images)
 
     monkeypatch.setattr(Trainer, "fit_masks", fitting)
-    monkeypatch.setattr(staged, "_search", searching)
+    monkeypatch.setattr(staged, "search", searching)
     monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 4)
     monkeypatch.setattr(staged, "_NOISE", 100)
     monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 0)
@@ -202,6 +204,38 @@ def test_a_student_is_credited_with_its_last_stage(teach, monkeypatch, teacher_a
     assert teach(steps=4, negatives="pseudo", unlabelled=None).model == kept
 
 
+def test_what_a_fold_gains_from_labels_found_with_its_help_is_not_credited_to_a_student(teach, monkeypatch):
+    def scoring(*given, real=staged.held_out_score):
+        return replace(real(*given), ap=60)
+
+    aps = iter((41, 53))
+
+    def leaking(dataset, detections, real=completion.held_out_score):
+        return replace(real(dataset, detections), ap=next(aps))
+
+    monkeypatch.setattr(staged, "held_out_score", scoring)
+    monkeypatch.setattr(completion, "held_out_score", leaking)
+    monkeypatch.setattr(figures, "expected_ap", lambda *_: (50.0, 70.0))
+    monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 1)
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 0)
+    metrics = teach(steps=30).metrics
+    assert (metrics["student"]["ap"], metrics["expected_ap"]) == (48, [38, 70])
+
+
+@pytest.mark.parametrize("hflip", [False, True])
+def test_the_teacher_also_searches_the_mirror_images_if_that_is_safe(teach, monkeypatch, hflip):
+    mirrored = set()
+
+    def detecting(self, samples, real=Trainer.detect_live, **named):
+        if self.recipe.model == "grid" and named.get("hflip"):
+            mirrored.update(sample.path for sample in samples)
+        return real(self, samples, **named)
+
+    monkeypatch.setattr(Trainer, "detect_live", detecting)
+    teach(steps=30, hflip=hflip)
+    assert [path.parent.name for path in mirrored] == ["more"] * 6 * hflip
+
+
 def test_with_validation_data_the_teacher_labels_again_and_stays_as_it_was(teach, squares, monkeypatch):
     seen, real = [], accurate.with_own_labels
 
@@ -211,9 +245,9 @@ def test_with_validation_data_the_teacher_labels_again_and_stays_as_it_was(teach
         seen.append(same_tensors(before, state_of(teacher.outcome.trainer.network)))
         return labelled
 
-    def searching(trainer, *rest, real=students.detect_by_folds):
+    def searching(trainer, *rest, real=students.detect_by_folds, **named):
         seen.append(same_tensors(state_of(trainer.network), starts[0]))
-        return real(trainer, *rest)
+        return real(trainer, *rest, **named)
 
     starts = []
     monkeypatch.setattr(students, "state_of", lambda network: starts.append(state_of(network)) or starts[0])

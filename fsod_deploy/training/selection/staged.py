@@ -13,7 +13,7 @@ from ..fitting.trainer import Trainer
 from ..folds import held_out_labels
 from ..labels import Labels
 from ..teaching.completion import Completer, searched_by
-from ..teaching.mirroring import with_mirror
+from ..teaching.mirroring import search
 from .cross_validation import AS_TRAINED, ZERO_SHOT, Candidate, Selection, choose
 
 # A stage is undone if it loses more held-out AP than this, as the labels that it learned from then do harm.
@@ -75,7 +75,7 @@ def first_stages(trainer: Trainer, labels: Labels, completer: Completer, folds: 
                 break
         states, detections[AS_TRAINED], learned_from = trained, answers, labels
         if completes:
-            found = ChainMap(*(_search(trainer, *pair) for pair in zip(states, searched, strict=True)))
+            found = ChainMap(*(search(trainer, *pair) for pair in zip(states, searched, strict=True)))
             labels = completer.completed(trainer, labels, found, folds)
     load_state(network, states[0])
     return Staged(labels, folds, start, detections, histories, max(recipe.steps - steps * stages * len(folds), 1))
@@ -120,14 +120,3 @@ def _answers(trainer: Trainer, states: Sequence[State], folds: Sequence[Sequence
         return trainer.detect(states[0], trainer.validation.samples)
     pairs = zip(states, folds, strict=True)
     return [found for state, fold in pairs for found in trainer.detect(state, trainer.shots.take(fold).samples)]
-
-
-def _search(trainer: Trainer, state: State, images: Sequence[int]) -> dict[int, Detections]:
-    """In each image and, if that is safe, in its mirror image."""
-    samples = trainer.pool.take(images).samples
-    with applied(trainer.network, state):
-        found = trainer.detect_live(samples)
-        if trainer.recipe.hflip:
-            both = zip(found, trainer.detect_live(samples, hflip=True), samples, strict=True)
-            found = [with_mirror(own, mirrored, sample.width) for own, mirrored, sample in both]
-    return dict(zip(images, found, strict=True))

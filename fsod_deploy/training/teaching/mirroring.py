@@ -1,11 +1,26 @@
 """One answer from an image and its mirror image. It beats the network's own, so the network can learn from it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...data import pairwise_iou
 from ...runtime import Detections
+from ..fitting.state import State, applied
+from ..fitting.trainer import Trainer
 
 _MIRROR_IOU = 0.6
+
+
+def search(trainer: Trainer, state: State, images: Sequence[int]) -> dict[int, Detections]:
+    """In each of those images of the pool and, if that is safe, in its mirror image."""
+    samples = trainer.pool.take(images).samples
+    found = trainer.detect(state, samples)
+    if trainer.recipe.hflip:
+        with applied(trainer.network, state):
+            both = zip(found, trainer.detect_live(samples, hflip=True), samples, strict=True)
+        found = [with_mirror(own, mirrored, sample.width) for own, mirrored, sample in both]
+    return dict(zip(images, found, strict=True))
 
 
 def with_mirror(found: Detections, mirrored: Detections, width: int) -> Detections:
