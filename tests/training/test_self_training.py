@@ -15,6 +15,7 @@ from fsod_deploy.data import write_coco
 from fsod_deploy.training import finetuning
 from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.second_stage.trainer import SecondStageTrainer
+from fsod_deploy.training.storing import figures
 from tests.data.support import logged
 from tests.support import run_cli
 from tests.training.support import same_tensors, stored, tensors
@@ -225,7 +226,9 @@ def test_another_network_learns_from_the_stored_labels_without_finding_them_agai
     assert sum(stored_labels.box_counts()) == 24  # no found box passes for a drawn one
     monkeypatch.setattr(SecondStageTrainer, "fit", None)
     deep = {"train": "all", "part_rates": {"gain": 1e-5}, "negatives": None, "shots": None}
+    monkeypatch.setattr(figures, "expected_ap", lambda *_: (60.0, 80.0))
     second = fit("second", first.path / "completed.json", drop="red", **deep)
+    assert second.metrics["expected_ap"] == [30, 80] and "too hopeful" in second.metrics["expected_basis"]
     assert found_boxes(second) == {box for box in found_boxes(first) if box[1] != "red"} != set()
     assert not any("more" in image["file_name"].split("/") for image in stored(second, "split")["images"])
     naive = fit("naive", first.path / "completed.json", negatives="naive", shots=None, steps=2)

@@ -29,6 +29,10 @@ _ON_SLICES = (
     "`fsod-deploy calibrate` measures on whole images."
 )
 _KEPT_OF_SLICES = 0.75  # the least share of the AP on slices that whole images have kept, in docs/benchmarks.md
+_ON_REUSED = (
+    " The held-out boxes helped to find the stored ones, so the figures are too hopeful. --val DATA avoids that."
+)
+_KEPT_OF_REUSED = 0.5  # likewise, of the held-out AP of a network that learned from such boxes in unlabelled images
 
 
 def measured_by(selection: Selection, job: Job, decoding: Decoding) -> Measured:
@@ -88,6 +92,8 @@ def expected_figures(
         high = min(high + max(-round(selection.luck), 0), 100.0)
         if job.sliced:
             expected, low = replace(expected, basis=expected.basis + _ON_SLICES), float(int(_KEPT_OF_SLICES * low))
+        if selection.folds and any(len(sample.found) for sample in job.unlabelled):
+            expected, low = replace(expected, basis=expected.basis + _ON_REUSED), float(int(_KEPT_OF_REUSED * low))
         figures = {"expected_ap": [low, high]} | expected.to_json()
     return figures | _on_pasted(figures, pasted) if pasted else figures
 
