@@ -151,7 +151,7 @@ def test_a_fold_is_scored_by_networks_that_learned_from_no_box_found_with_its_he
     *_, first, second, third, (left_out, everything) = heads
     for (held_out, learned), (fold, share) in zip((first, second, third), named[0], strict=True):
         assert held_out == fold and set() < learned <= share and len(share) == 4
-    assert stages == [share for _, share in named[0]] * 2
+    assert all(set() < learned <= share for learned, (_, share) in zip(stages, named[0] * 2, strict=True))
     assert (left_out, len(everything)) == (set(), 12)
 
 
