@@ -140,12 +140,13 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
         return None
     if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
         return outcome
-    if len(student.staged.folds) > 1:
-        return outcome
-    # One fold may be much easier than the others, and only the teacher was scored on them all.
-    luck = teacher.ap_beside(student) - teacher.outcome.selection.ap
-    log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", luck)
-    return replace(outcome, selection=replace(outcome.selection, luck=luck))
+    selection, teacher_ap = outcome.selection, teacher.ap_beside(student)
+    if context.job.unlabelled and selection.folds and not teacher.blind:
+        selection = replace(selection, teacher_ap=teacher_ap)
+    if len(student.staged.folds) == 1:  # which may be much easier than the others, and only the teacher had them all
+        selection = replace(selection, luck=teacher_ap - teacher.outcome.selection.ap)
+        log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", selection.luck)
+    return replace(outcome, selection=selection)
 
 
 def held_out_ap(context: Context, student: Ready) -> float:

@@ -204,7 +204,8 @@ def test_a_student_is_credited_with_its_last_stage(teach, monkeypatch, teacher_a
     assert teach(steps=4, negatives="pseudo", unlabelled=None).model == kept
 
 
-def test_what_a_fold_gains_from_labels_found_with_its_help_is_not_credited_to_a_student(teach, monkeypatch):
+@pytest.mark.parametrize(("teacher_ap", "low"), [(50, 38), (40, 30)])
+def test_a_student_is_not_credited_with_what_a_fold_gains_by_its_own_help(teach, monkeypatch, teacher_ap, low):
     def scoring(*given, real=staged.held_out_score):
         return replace(real(*given), ap=60)
 
@@ -217,9 +218,9 @@ def test_what_a_fold_gains_from_labels_found_with_its_help_is_not_credited_to_a_
     monkeypatch.setattr(completion, "held_out_score", leaking)
     monkeypatch.setattr(figures, "expected_ap", lambda *_: (50.0, 70.0))
     monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 1)
-    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 0)
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: teacher_ap)
     metrics = teach(steps=30).metrics
-    assert (metrics["student"]["ap"], metrics["expected_ap"]) == (48, [38, 70])
+    assert (metrics["student"]["ap"], metrics["expected_ap"]) == (48, [low, 70])
 
 
 @pytest.mark.parametrize("hflip", [False, True])

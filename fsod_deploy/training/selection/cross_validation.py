@@ -60,6 +60,7 @@ class Selection:
     rescored: Metrics | None = None  # of `detections`, if they went through the second stage
     luck: float = 0  # the AP by which a teacher does better on `held_out` than on all the folds
     leak: float = 0  # the AP that comes from unlabelled images whose boxes were found with the help of `held_out`
+    teacher_ap: float = math.inf  # on `held_out`, if a teacher found those boxes
 
     @property
     def after(self) -> Metrics:
@@ -68,6 +69,12 @@ class Selection:
     @property
     def ap(self) -> float:
         return max(self.after.ap - self.leak, 0)
+
+    @property
+    def doubt(self) -> float:
+        """The AP that new images may not show. A student learns its labels better than the head that measured their
+        `leak`, so its whole lead over the teacher may come from that."""
+        return max(self.luck, 0) + max(self.leak, self.after.ap - self.teacher_ap)
 
     def by_shot(self) -> dict[int, Detections]:
         """The `detections` by their image's position among the shots. Empty if there are no `folds`."""

@@ -88,7 +88,7 @@ def expected_figures(
         scored: tuple[Dataset, Sequence[Detections]] = selection.held_out, selection.detections
         scored = without_repeats(*scored) if selection.folds else scored
         low, high = UNKNOWN_AP if pasted else expected_ap(*scored, job.shots.boxed_names())
-        low = max(low - round(max(selection.luck, 0) + selection.leak), 0.0)
+        low = max(low - round(selection.doubt), 0.0)
         high = min(high + max(-round(selection.luck), 0), 100.0)
         if job.sliced:
             expected, low = replace(expected, basis=expected.basis + _ON_SLICES), float(int(_KEPT_OF_SLICES * low))
