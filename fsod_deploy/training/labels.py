@@ -78,6 +78,11 @@ class Labels:
         further = [replace(mask, negatives=mask.negatives & learned) for mask in masks[self.labelled :]]
         return masks[: self.labelled] + further
 
+    def share_in_unlabelled(self) -> float:
+        """Of all the boxes that are trained on."""
+        found = [len(mask.found) for mask in self.masks()]
+        return sum(found[self.labelled :]) / max(sum(found) + sum(self.shots.box_counts()), 1)
+
     def held_out(self, folds: Sequence[Sequence[int]]) -> Dataset:
         """The images of `folds` in order, to score on."""
         return held_out_labels(self.shots, folds)

@@ -47,7 +47,7 @@ class Ready:
     negatives: dict[str, Any]
     metrics: dict[str, Any]
     staged: Staged | None = None  # where all but the last stage of training its trunk is done
-    leak: float = 0  # by which another network's labels raise the held-out AP, and not that on new images
+    leak: float | None = None  # by which another network's labels raise the held-out AP, and not that on new images
 
     def with_metrics(self, **metrics: object) -> "Ready":
         return replace(self, metrics=self.metrics | metrics)
@@ -112,7 +112,9 @@ def fit_and_select(context: Context, ready: Ready, *, rescue: bool = True) -> Ou
     except Diverged as error:
         raise _rescued(context, outcome, error) if rescue else error from None
     load_state(trainer.network, selection.state)
-    return replace(outcome, trainer=trainer, labels=labels, selection=replace(selection, leak=ready.leak))
+    if selection.folds and (trainer.recipe.trains_trunk or trainer.pool.completed):  # no fold kept to its own share
+        selection = replace(selection, helped=labels.share_in_unlabelled(), leak=ready.leak)
+    return replace(outcome, trainer=trainer, labels=labels, selection=selection)
 
 
 def rescore(context: Context, outcome: Outcome, *, at_any_cost: bool = False) -> Outcome:

@@ -53,10 +53,8 @@ class Teacher(NamedTuple):
         if selection.source == "validation":
             return selection.after.ap
         answers, folds = selection.by_shot(), student.staged.folds
-        return (
-            held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)]).ap
-            - selection.leak
-        )
+        scored = held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)])
+        return replace(selection, rescored=scored).ap
 
 
 def keeps_up(student_ap: float, teacher_ap: float) -> bool:
@@ -140,11 +138,9 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
         return None
     if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
         return outcome
-    selection, teacher_ap = outcome.selection, teacher.ap_beside(student)
-    if context.job.unlabelled and selection.folds and not teacher.blind:
-        selection = replace(selection, teacher_ap=teacher_ap)
+    selection = replace(outcome.selection, teacher_ap=teacher.ap_beside(student))
     if len(student.staged.folds) == 1:  # which may be much easier than the others, and only the teacher had them all
-        selection = replace(selection, luck=teacher_ap - teacher.outcome.selection.ap)
+        selection = replace(selection, luck=selection.teacher_ap - teacher.outcome.selection.ap)
         log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", selection.luck)
     return replace(outcome, selection=selection)
 
@@ -152,7 +148,7 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
 def held_out_ap(context: Context, student: Ready) -> float:
     assert student.staged
     scored_on = context.job.validation or student.labels.held_out(student.staged.folds)
-    return max(held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap - student.leak, 0)
+    return max(held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap - (student.leak or 0), 0)
 
 
 def _affordable_steps(context: Context, trainer: Trainer, labels: Labels, share: float) -> int:

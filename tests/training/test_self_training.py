@@ -228,7 +228,12 @@ def test_another_network_learns_from_the_stored_labels_without_finding_them_agai
     deep = {"train": "all", "part_rates": {"gain": 1e-5}, "negatives": None, "shots": None}
     monkeypatch.setattr(figures, "expected_ap", lambda *_: (60.0, 80.0))
     second = fit("second", first.path / "completed.json", drop="red", **deep)
-    assert second.metrics["expected_ap"] == [30, 80] and "too hopeful" in second.metrics["expected_basis"]
+    boxes = [(image["id"], box) for image in stored(second, "found")["images"] for box in image["boxes"]]
+    share = sum(image is None for image, _ in boxes) / (len(boxes) + 16)
+    assert share > 0.1 and second.metrics["expected_ap"] == [round(60 * (1 - share / 2)), 80]
+    assert "flatters" in second.metrics["expected_basis"]
+    alone = fit("alone", first.path / "completed.json", max_unlabelled=0, steps=2, **deep).metrics
+    assert alone["expected_ap"] == [60, 80] and "flatters" not in alone["expected_basis"]
     assert found_boxes(second) == {box for box in found_boxes(first) if box[1] != "red"} != set()
     assert not any("more" in image["file_name"].split("/") for image in stored(second, "split")["images"])
     naive = fit("naive", first.path / "completed.json", negatives="naive", shots=None, steps=2)

@@ -33,6 +33,7 @@ class Fit(Protocol):
 _LEAST_GAIN = 0.2
 # On the shots, zero-shot must beat the best one by this many standard errors, but by no more than this much AP.
 _STANDARD_ERRORS, _MOST_NEEDED = 2, 3.0
+_GREATEST_LEAK = 0.5  # as a share of the held-out AP, in docs/benchmarks.md
 
 
 class Candidate(NamedTuple):
@@ -59,8 +60,10 @@ class Selection:
     folds: Sequence[Sequence[int]] = ()  # the shots that `held_out` consists of, if it does
     rescored: Metrics | None = None  # of `detections`, if they went through the second stage
     luck: float = 0  # the AP by which a teacher does better on `held_out` than on all the folds
-    leak: float = 0  # the AP that comes from unlabelled images whose boxes were found with the help of `held_out`
-    teacher_ap: float = math.inf  # on `held_out`, if a teacher found those boxes
+    # Of the boxes that were trained on, the share that the boxes of `held_out` helped to find in unlabelled images.
+    helped: float = 0
+    leak: float | None = None  # the AP that a frozen head gained from such help, if that was measured
+    teacher_ap: float = math.inf  # on `held_out`
 
     @property
     def after(self) -> Metrics:
@@ -68,13 +71,16 @@ class Selection:
 
     @property
     def ap(self) -> float:
-        return max(self.after.ap - self.leak, 0)
+        return max(self.after.ap - (self.leak or 0), 0)
 
-    @property
-    def doubt(self) -> float:
-        """The AP that new images may not show. A student learns its labels better than the head that measured their
-        `leak`, so its whole lead over the teacher may come from that."""
-        return max(self.luck, 0) + max(self.leak, self.after.ap - self.teacher_ap)
+    def lowered(self, ap: float) -> float:
+        """By what new images may not show. A student learns its labels better than the head that measured their
+        `leak`, so its whole lead over the teacher may come from them."""
+        if self.leak is None:
+            ap *= 1 - _GREATEST_LEAK * self.helped
+        elif self.helped:
+            ap -= max(self.leak, self.after.ap - self.teacher_ap)
+        return max(ap - max(self.luck, 0), 0)
 
     def by_shot(self) -> dict[int, Detections]:
         """The `detections` by their image's position among the shots. Empty if there are no `folds`."""

@@ -29,10 +29,10 @@ _ON_SLICES = (
     "`fsod-deploy calibrate` measures on whole images."
 )
 _KEPT_OF_SLICES = 0.75  # the least share of the AP on slices that whole images have kept, in docs/benchmarks.md
-_ON_REUSED = (
-    " The held-out boxes helped to find the stored ones, so the figures are too hopeful. --val DATA avoids that."
+_ON_HELPED = (
+    " The held-out boxes helped to label the unlabelled images, which flatters the figures. The low end of the AP "
+    "allows for that, and --val DATA avoids it."
 )
-_KEPT_OF_REUSED = 0.5  # likewise, of the held-out AP of a network that learned from such boxes in unlabelled images
 
 
 def measured_by(selection: Selection, job: Job, decoding: Decoding) -> Measured:
@@ -88,12 +88,12 @@ def expected_figures(
         scored: tuple[Dataset, Sequence[Detections]] = selection.held_out, selection.detections
         scored = without_repeats(*scored) if selection.folds else scored
         low, high = UNKNOWN_AP if pasted else expected_ap(*scored, job.shots.boxed_names())
-        low = max(low - round(selection.doubt), 0.0)
+        low = float(round(selection.lowered(low)))
         high = min(high + max(-round(selection.luck), 0), 100.0)
         if job.sliced:
             expected, low = replace(expected, basis=expected.basis + _ON_SLICES), float(int(_KEPT_OF_SLICES * low))
-        if selection.folds and any(len(sample.found) for sample in job.unlabelled):
-            expected, low = replace(expected, basis=expected.basis + _ON_REUSED), float(int(_KEPT_OF_REUSED * low))
+        if selection.helped:
+            expected = replace(expected, basis=expected.basis + _ON_HELPED)
         figures = {"expected_ap": [low, high]} | expected.to_json()
     return figures | _on_pasted(figures, pasted) if pasted else figures
 

@@ -59,7 +59,7 @@ def leak_of(trainer: Trainer, labels: Labels) -> float:
 
     A trunk that is trained needs all the unlabelled images, so its held-out AP is too high by about as much.
     """
-    if trainer.validation or not any(len(mask.found) for mask in labels.masks()[labels.labelled :]):
+    if trainer.validation or not labels.share_in_unlabelled():
         return 0
     trainer, scored_on = trainer.with_recipe(hflip=False, zoom_views=0), labels.held_out(trainer.folds)
     own, helped = (
