@@ -25,7 +25,6 @@ from .settings import Recipe
 from .storing.lineage import taught_by
 from .storing.outcome import Outcome, write_outcome
 from .teaching.asking import starting_labels
-from .teaching.completion import leak_of
 
 # With this many found boxes for each drawn one, mirror images add nothing that is worth their trunk passes.
 _PLENTY = 3
@@ -47,7 +46,6 @@ class Ready:
     negatives: dict[str, Any]
     metrics: dict[str, Any]
     staged: Staged | None = None  # where all but the last stage of training its trunk is done
-    leak: float | None = None  # by which another network's labels raise the held-out AP, and not that on new images
 
     def with_metrics(self, **metrics: object) -> "Ready":
         return replace(self, metrics=self.metrics | metrics)
@@ -65,8 +63,8 @@ def survey(context: Context, recipe: Recipe, plan: Plan | None = None) -> Survey
 def prepare(context: Context, recipe: Recipe) -> Ready:
     """A trunk that is to be trained gets its labels completed by a head on the frozen one, which is hard to mislead."""
     if recipe.trains_trunk and recipe.negatives == "completed" and recipe.pretrained and not context.pool.completed:
-        teacher = complete_labels(context, _ask_teachers(context, context.trainer(recipe.with_frozen_trunk())))
-        return on_labels_of(context, recipe, with_leak(teacher))
+        teacher = _ask_teachers(context, context.trainer(recipe.with_frozen_trunk()))
+        return on_labels_of(context, recipe, complete_labels(context, teacher))
     trainer = context.trainer(recipe)
     if recipe.trains_trunk:
         return _ask_teachers(context, trainer)
@@ -84,12 +82,7 @@ def on_labels_of(context: Context, recipe: Recipe, other: Ready) -> Ready:
     trainer = context.trainer(recipe)
     trainer.cache_images(trainer.surveyed if recipe.pretrained else (), "Analysing images")
     metrics = {"prompts": trainer.settle(), "teachers": taught_by(other.trainer)}
-    return Ready(trainer, replace(other.labels, needed=CONFIDENT), other.negatives, metrics, leak=other.leak)
-
-
-def with_leak(ready: Ready) -> Ready:
-    """For a frozen trunk's head, before its training, whose labels go to another network."""
-    return replace(ready, leak=leak_of(ready.trainer, ready.labels))
+    return Ready(trainer, replace(other.labels, needed=CONFIDENT), other.negatives, metrics)
 
 
 def complete_labels(context: Context, ready: Ready) -> Ready:
@@ -113,7 +106,7 @@ def fit_and_select(context: Context, ready: Ready, *, rescue: bool = True) -> Ou
         raise _rescued(context, outcome, error) if rescue else error from None
     load_state(trainer.network, selection.state)
     if selection.folds and (trainer.recipe.trains_trunk or trainer.pool.completed):  # no fold kept to its own share
-        selection = replace(selection, helped=labels.share_in_unlabelled(), leak=ready.leak)
+        selection = replace(selection, helped=labels.share_in_unlabelled())
     return replace(outcome, trainer=trainer, labels=labels, selection=selection)
 
 

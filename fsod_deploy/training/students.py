@@ -18,10 +18,10 @@ from .fitting.state import State, applied, state_of
 from .fitting.trainer import Trainer
 from .labels import Labels
 from .planning.sizes import survey_of_labels
-from .selection.cross_validation import AS_TRAINED
+from .selection.cross_validation import AS_TRAINED, unflattered
 from .selection.staged import first_stages, fold_to_hold_out, folds_of_a_student
 from .settings import Recipe
-from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare, with_leak
+from .stages import Ready, complete_labels, fit_and_select, on_labels_of, prepare
 from .storing.outcome import Outcome
 from .symmetry import TURNS, swapped_classes
 from .teaching.completion import detect_by_folds, images_to_complete
@@ -86,12 +86,11 @@ def with_own_labels(context: Context, teacher: Teacher) -> Teacher:
     if not (labels and labels.last and selection) or trainer.recipe.trains_trunk:
         return teacher
     with applied(trainer.network, teacher.start):
-        ready = with_leak(teacher.ready)
         # If it was judged on validation data, it has seen every shot, so the folds train anew.
         found = selection.by_shot() or detect_by_folds(trainer, labels, "Labelling for the student", others=False)
     found |= search(trainer, {}, [image for image in images_to_complete(trainer) if image not in found])
     labels = context.completer.completed(trainer, labels, found, trainer.folds)
-    return teacher._replace(ready=replace(ready, labels=labels))
+    return teacher._replace(ready=replace(teacher.ready, labels=labels))
 
 
 def with_own_steps(recipe: Recipe) -> Recipe:
@@ -138,9 +137,11 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
         return None
     if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
         return outcome
-    selection = replace(outcome.selection, teacher_ap=teacher.ap_beside(student))
+    selection, teacher_ap = outcome.selection, teacher.ap_beside(student)
+    if not (teacher.blind or teacher.outcome.selection.helped):
+        selection = replace(selection, teacher_ap=teacher_ap)
     if len(student.staged.folds) == 1:  # which may be much easier than the others, and only the teacher had them all
-        selection = replace(selection, luck=selection.teacher_ap - teacher.outcome.selection.ap)
+        selection = replace(selection, luck=teacher_ap - teacher.outcome.selection.ap)
         log.info("The teacher scores %+.1f AP on the student's held-out images, against all the folds.", selection.luck)
     return replace(outcome, selection=selection)
 
@@ -148,7 +149,8 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
 def held_out_ap(context: Context, student: Ready) -> float:
     assert student.staged
     scored_on = context.job.validation or student.labels.held_out(student.staged.folds)
-    return max(held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap - (student.leak or 0), 0)
+    helped = 0 if context.job.validation else student.labels.share_in_unlabelled()
+    return unflattered(held_out_score(scored_on, student.staged.detections[AS_TRAINED]).ap, helped)
 
 
 def _affordable_steps(context: Context, trainer: Trainer, labels: Labels, share: float) -> int:

@@ -28,11 +28,11 @@ from fsod_deploy.training import finetuning, stages, students
 from fsod_deploy.training.fitting.state import state_of
 from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.folds import unlabelled_outside
+from fsod_deploy.training.labels import Labels
 from fsod_deploy.training.recipes import accurate
 from fsod_deploy.training.selection import staged
 from fsod_deploy.training.storing import figures
 from fsod_deploy.training.symmetry import TURNS, mirrored, swapped_classes
-from fsod_deploy.training.teaching import completion
 from tests.data.support import logged
 from tests.serving.support import free_server
 from tests.toy_family import Grid, GridHead
@@ -204,23 +204,18 @@ def test_a_student_is_credited_with_its_last_stage(teach, monkeypatch, teacher_a
     assert teach(steps=4, negatives="pseudo", unlabelled=None).model == kept
 
 
-@pytest.mark.parametrize(("teacher_ap", "low"), [(50, 38), (40, 30)])
+@pytest.mark.parametrize(("teacher_ap", "low"), [(59, 47), (40, 30)])
 def test_a_student_is_not_credited_with_what_a_fold_gains_by_its_own_help(teach, monkeypatch, teacher_ap, low):
     def scoring(*given, real=staged.held_out_score):
         return replace(real(*given), ap=60)
 
-    aps = iter((41, 53))
-
-    def leaking(dataset, detections, real=completion.held_out_score):
-        return replace(real(dataset, detections), ap=next(aps))
-
     monkeypatch.setattr(staged, "held_out_score", scoring)
-    monkeypatch.setattr(completion, "held_out_score", leaking)
+    monkeypatch.setattr(Labels, "share_in_unlabelled", lambda _: 0.5)
     monkeypatch.setattr(figures, "expected_ap", lambda *_: (50.0, 70.0))
     monkeypatch.setattr(staged, "_STEPS_OF_A_FOLD", 1)
     monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: teacher_ap)
     metrics = teach(steps=30).metrics
-    assert (metrics["student"]["ap"], metrics["expected_ap"]) == (48, [low, 70])
+    assert (metrics["student"]["ap"], metrics["expected_ap"]) == (57, [low, 70])
 
 
 @pytest.mark.parametrize("hflip", [False, True])

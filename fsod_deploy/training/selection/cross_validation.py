@@ -33,7 +33,8 @@ class Fit(Protocol):
 _LEAST_GAIN = 0.2
 # On the shots, zero-shot must beat the best one by this many standard errors, but by no more than this much AP.
 _STANDARD_ERRORS, _MOST_NEEDED = 2, 3.0
-_GREATEST_LEAK = 0.5  # as a share of the held-out AP, in docs/benchmarks.md
+# The share of a held-out AP that comes from boxes which were found with the help of the held-out ones.
+_FLATTERED, _MOST_FLATTERED = 0.1, 0.5
 
 
 class Candidate(NamedTuple):
@@ -62,8 +63,7 @@ class Selection:
     luck: float = 0  # the AP by which a teacher does better on `held_out` than on all the folds
     # Of the boxes that were trained on, the share that the boxes of `held_out` helped to find in unlabelled images.
     helped: float = 0
-    leak: float | None = None  # the AP that a frozen head gained from such help, if that was measured
-    teacher_ap: float = math.inf  # on `held_out`
+    teacher_ap: float | None = None  # on `held_out`, of a teacher that had no such help
 
     @property
     def after(self) -> Metrics:
@@ -71,20 +71,24 @@ class Selection:
 
     @property
     def ap(self) -> float:
-        return max(self.after.ap - (self.leak or 0), 0)
+        return unflattered(self.after.ap, self.helped)
 
     def lowered(self, ap: float) -> float:
-        """By what new images may not show. A student learns its labels better than the head that measured their
-        `leak`, so its whole lead over the teacher may come from them."""
-        if self.leak is None:
-            ap *= 1 - _GREATEST_LEAK * self.helped
+        """By what new images may not show. A student's whole lead over its teacher may come from the help."""
+        if self.teacher_ap is None:
+            ap *= 1 - _MOST_FLATTERED * self.helped
         elif self.helped:
-            ap -= max(self.leak, self.after.ap - self.teacher_ap)
+            ap -= self.after.ap - min(self.ap, self.teacher_ap)
         return max(ap - max(self.luck, 0), 0)
 
     def by_shot(self) -> dict[int, Detections]:
         """The `detections` by their image's position among the shots. Empty if there are no `folds`."""
         return dict(zip(chain.from_iterable(self.folds), self.detections, strict=bool(self.folds)))
+
+
+def unflattered(ap: float, helped: float) -> float:
+    """A held-out AP that can be compared with that of a network which had no such help."""
+    return ap * (1 - _FLATTERED * helped)
 
 
 def train_and_select(

@@ -7,7 +7,6 @@ from itertools import chain
 
 import torch
 
-from ...evaluation import held_out_score
 from ...models import CropPredictions
 from ...progress import log, notice
 from ...runtime import Detections
@@ -36,38 +35,16 @@ def searched_by(trainer: Trainer, folds: Sequence[Sequence[int]]) -> list[list[i
     return [[*fold, *rest[number::count], *shares[number]] for number, fold in enumerate(folds)]
 
 
-def detect_by_folds(
-    trainer: Trainer, labels: Labels, title: str, *, others: bool = True, turn: int = 0
-) -> dict[int, Detections]:
-    """In each of `labels`' images, after a short training without it. The `others`, of no fold, are shared out.
-
-    Each fold learns from the unlabelled images of the fold that comes `turn` places after it.
-    """
+def detect_by_folds(trainer: Trainer, labels: Labels, title: str, *, others: bool = True) -> dict[int, Detections]:
+    """In each of `labels`' images, after a short training without it. The `others`, of no fold, are shared out."""
     samples, folds, steps = labels.dataset.samples, trainer.folds, math.ceil(_FOLD_STEPS * trainer.recipe.steps)
     found: dict[int, Detections] = {}
     for number, (fold, images) in enumerate(zip(folds, searched_by(trainer, folds) if others else folds, strict=True)):
         with preliminary():
             own = f"{title}, fold {number + 1} of {len(folds)}"
-            shares = [(number + turn) % len(folds)] * (len(folds) - 1)
-            state = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own, shares=shares).states[steps]
+            state = trainer.fit(labels, fold, steps=steps, stops={steps}, title=own).states[steps]
         found |= zip(images, trainer.detect(state, [samples[image] for image in images]), strict=True)
     return found
-
-
-def leak_of(trainer: Trainer, labels: Labels) -> float:
-    """The held-out AP that a frozen trunk's head gains by learning from boxes that were found with the fold's help.
-
-    A trunk that is trained needs all the unlabelled images, so its held-out AP is too high by about as much.
-    """
-    if trainer.validation or not labels.share_in_unlabelled():
-        return 0
-    trainer, scored_on = trainer.with_recipe(hflip=False, zoom_views=0), labels.held_out(trainer.folds)
-    own, helped = (
-        held_out_score(scored_on, list(detect_by_folds(trainer, labels, title, others=False, turn=turn).values())).ap
-        for turn, title in enumerate(("Testing the found labels, 1 of 2", "Testing the found labels, 2 of 2"))
-    )
-    log.info("Boxes that were found with a fold's help raise its AP by %.1f.", helped - own)
-    return max(helped - own, 0)
 
 
 @dataclass(frozen=True)
