@@ -79,7 +79,8 @@ def test_levels_and_a_standalone_file_that_slices_open(stored, name):
     assert_answers(stored / name.split()[0], stored, name)
 
 
-def test_a_stored_task_and_a_new_one_answer_one_request(stored):
+def test_a_stored_task_and_a_new_one_answer_one_request(stored, caplog):
+    caplog.set_level("INFO", "fsod_deploy")
     with logged() as messages:
         export_toy(stored / "repo", "new", trunk_key="second")
     assert any("shares no trunk pass with toy" in message for message in messages)
