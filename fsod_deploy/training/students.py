@@ -54,7 +54,7 @@ class Teacher(NamedTuple):
             return selection.after.ap
         answers, folds = selection.by_shot(), student.staged.folds
         scored = held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)])
-        return replace(selection, rescored=scored).ap
+        return unflattered(scored.ap, selection.helped)
 
 
 def keeps_up(student_ap: float, teacher_ap: float) -> bool:
