@@ -24,7 +24,7 @@ from tests.training.support import small_detic, stored
         ("detic-r50", 1.78, 0.2, {"size": "480x864"}),
         ("detic-r50", 1, 0.001, {"size": "1280x1280"}),
         ("student-r18", 1.5, 0.09, {"size": "320x512"}),
-        ("student-r18", 1, 0.5, {"size": "256x256"}),
+        ("student-r18", 1, 0.5, {"size": "160x160"}),
         ("student-r18", 1, 0.001, {"size": "896x896"}),
     ],
 )

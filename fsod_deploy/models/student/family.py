@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from .network import Student
 
 # In pixels of the canvas: the usual object, the smallest fifth of them, and the least and the greatest side.
-_ACCURATE, _FAST = (36, 22, 256, 896), (26, 16, 192, 640)
+# Large objects do better on a small canvas, where a cell sees all of its object and a step takes less time.
+_ACCURATE, _FAST = (36, 22, 160, 896), (26, 16, 192, 640)
 
 
 def _defaults(*, model: str, weights: str | None, classifier: str, trains_trunk: bool) -> dict[str, Any]:
