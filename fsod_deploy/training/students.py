@@ -112,8 +112,10 @@ def start_student(context: Context, recipe: Recipe, plan: Plan, teacher: Teacher
     return prepare(context, recipe.over({"rot90": turns}))
 
 
-def train_student(context: Context, ready: Ready, share: float = 1, *, every_fold: bool = False) -> Ready | None:
-    """In that `share` of the time that is left, up to its last stage. None if it diverges."""
+def train_student(
+    context: Context, ready: Ready, share: float = 1, *, every_fold: bool = False, least_ap: float = 0
+) -> Ready | None:
+    """In that `share` of the time that is left, up to its last stage or one under `least_ap`. None if it diverges."""
     trainer, validation = ready.trainer, context.job.validation
     try:
         if context.job.recipe.left_open({"steps": None}):
@@ -121,7 +123,7 @@ def train_student(context: Context, ready: Ready, share: float = 1, *, every_fol
         folds = folds_of_a_student(trainer, ready.labels) if every_fold else fold_to_hold_out(trainer)
         if not (folds or validation):
             return replace(ready, trainer=trainer)
-        staged = first_stages(trainer, ready.labels, context.completer, folds or [[]])
+        staged = first_stages(trainer, ready.labels, context.completer, folds or [[]], least_ap)
     except Diverged as error:
         log.warning("%s is given up. %s", trainer.recipe.model, error)
         return None

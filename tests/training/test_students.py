@@ -40,6 +40,7 @@ from tests.training.support import same_tensors, stored, tensors
 from tests.training.test_self_training import draw
 
 SMALL = {"size": "64x64", "hflip": False}
+HOPELESS = accurate._HOPELESS
 
 
 def random_backbone(model, folder):
@@ -128,6 +129,7 @@ def test_it_gains_a_class_and_keeps_its_own(student, squares, tmp_path):
 def teach(grid_family, squares, tiny_dino, tiny_student, tmp_path, monkeypatch):
     """The toy family is the teacher. It counts as pretrained, and proposes every square."""
     monkeypatch.setattr(stages, "blindness", lambda *_: None)
+    monkeypatch.setattr(accurate, "_HOPELESS", 0)  # which most students of so few steps would be
 
     def teach(name="run", **settings):
         quick = {"model": "grid", "cells": 4, "search": True, "shots": 8, "steps": 40, "crop_encoder": tiny_dino}
@@ -143,6 +145,28 @@ def test_a_better_teacher_is_kept_and_the_run_says_what_more_images_would_do(tea
     assert run.metrics["student"]["ap"] < run.metrics["student"]["teacher_ap"]
     assert run.metrics["choice"].startswith("Kept the teacher")
     assert "--unlabelled" in run.metrics["advice"]
+
+
+@pytest.mark.parametrize(("student_ap", "trainings"), [(10, 1), (45, 3)])
+def test_a_student_that_is_far_behind_after_a_stage_gets_no_more(teach, squares, monkeypatch, student_ap, trainings):
+    titles = []
+
+    def fitting(self, *given, real=Trainer.fit_masks, **named):
+        titles.extend([named["title"]] * (self.recipe.model != "grid"))
+        return real(self, *given, **named)
+
+    def scoring(*given, real=staged.held_out_score):
+        return replace(real(*given), ap=student_ap)
+
+    monkeypatch.setattr(accurate, "_HOPELESS", HOPELESS)
+    monkeypatch.setattr(Trainer, "fit_masks", fitting)
+    monkeypatch.setattr(staged, "held_out_score", scoring)
+    monkeypatch.setattr(students, "held_out_score", scoring)
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 90)
+    run = teach(steps=30)
+    assert (run.model, len(titles), "ended early" in run.metrics["choice"]) == ("grid", trainings, trainings == 1)
+    assert (run.metrics["student"]["steps"], run.metrics["student"]["teacher_ap"]) == (30, 90)
+    assert fsod_deploy.evaluate(run, squares[1]).ap > 50
 
 
 def test_a_student_learns_from_the_found_boxes_and_beats_a_teacher_that_places_them_badly(teach, squares, monkeypatch):

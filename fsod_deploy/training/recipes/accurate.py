@@ -11,6 +11,7 @@ from ..students import (
     Teacher,
     check_student,
     finish_student,
+    held_out_ap,
     keeps_up,
     start_student,
     survey_for,
@@ -23,6 +24,8 @@ from ..students import (
 _ENOUGH_UNLABELLED = 30
 # Without validation data a student is scored before its last stage, which adds about this share to its AP.
 _STILL_TO_GAIN = 0.05
+# With under this share of its teacher's AP after a stage, a student is not worth the further ones.
+_HOPELESS = 1 / 3
 _OF_THE_SURVEY = "default_gigaflops", "proposal_recall"
 
 
@@ -66,7 +69,13 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
         return _kept(teacher, "no real images can be held out to compare a student with it")
     plan = recipe.family.plan(survey_for(context, recipe, teacher))
     started = start_student(context, recipe, plan, teacher)
-    student = train_student(context, started, every_fold=not (teacher and teacher.held_out_one_fold))
+    rival = teacher.outcome.selection if teacher and not teacher.blind else None
+    least_ap, every_fold = _HOPELESS * rival.ap if rival else 0, not (teacher and teacher.held_out_one_fold)
+    student = train_student(context, started, every_fold=every_fold, least_ap=least_ap)
+    if teacher and student and student.staged and (own := held_out_ap(context, student)) < least_ap:
+        scores, record = _compared(student, own, teacher.ap_beside(student))
+        kept = _kept(teacher, f"{scores}, so the student's training was ended early")
+        return _with_advice(context, kept.with_metrics(student=record))
     # Without a teacher, a student that diverged does so again, and its last good state is stored.
     outcome = (
         finish_student(context, student or started, teacher, rescue=not teacher) if student or not teacher else None
@@ -83,20 +92,28 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
 
 def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
     """On the same held-out images, each with its second stage."""
-    recipe = student.trainer.recipe
-    record = {"model": recipe.model, "steps": recipe.steps}
     finished = finished.with_metrics(**{key: teacher.outcome.metrics[key] for key in _OF_THE_SURVEY})
     if not (student.staged and finished.selection):
-        return finished.with_metrics(student=record)
+        return finished.with_metrics(student=_record(student))
     own, other = finished.selection.ap, teacher.ap_beside(student)
-    scores = f"on the same held-out images, {recipe.model} scores {own:.1f} AP and its teacher {other:.1f}"
+    scores, record = _compared(student, own, other)
     before_last_stage = bool(finished.selection.folds)
     final = own * (1 + _STILL_TO_GAIN) if before_last_stage else own
     why = ", as the student was trained further since" if final > own else ""
     tie = f", which counts as a tie{why}" if own < other else ""
     chosen = finished.with_metrics(choice=f"Chose the student: {scores}{tie}.")
-    better = chosen if keeps_up(final, other) else _kept(teacher, scores)
-    return better.with_metrics(student=record | {"ap": round(own, 2), "teacher_ap": round(other, 2)})
+    return (chosen if keeps_up(final, other) else _kept(teacher, scores)).with_metrics(student=record)
+
+
+def _compared(student: Ready, own: float, other: float) -> tuple[str, dict[str, object]]:
+    """Its AP and its teacher's, in words and for metrics.json."""
+    record = _record(student)
+    words = f"on the same held-out images, {record['model']} scores {own:.1f} AP and its teacher {other:.1f}"
+    return words, record | {"ap": round(own, 2), "teacher_ap": round(other, 2)}
+
+
+def _record(student: Ready) -> dict[str, object]:
+    return {"model": student.trainer.recipe.model, "steps": student.trainer.recipe.steps}
 
 
 def _kept(teacher: Teacher, reason: str) -> Outcome:

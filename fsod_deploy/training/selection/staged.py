@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...evaluation import held_out_score
-from ...progress import notice
+from ...progress import log, notice
 from ...runtime import Detections
 from ..fitting.loop import LossHistory
 from ..fitting.state import State, applied, load_state, state_of
@@ -53,8 +53,13 @@ def folds_of_a_student(trainer: Trainer, labels: Labels) -> Sequence[Sequence[in
     return trainer.folds if enough and of_use else fold_to_hold_out(trainer)
 
 
-def first_stages(trainer: Trainer, labels: Labels, completer: Completer, folds: Sequence[Sequence[int]]) -> Staged:
-    """After each, the labels are completed anew. The networks of the `folds` share a stage's steps."""
+def first_stages(
+    trainer: Trainer, labels: Labels, completer: Completer, folds: Sequence[Sequence[int]], least_ap: float = 0
+) -> Staged:
+    """After each, the labels are completed anew. The networks of the `folds` share a stage's steps.
+
+    A stage whose held-out AP is under `least_ap` is the last of them.
+    """
     network, recipe, validation, stages = trainer.network, trainer.recipe, trainer.validation, _stages(trainer)
     completes = _completes(trainer, labels) and bool(folds[0])
     steps = max(int(recipe.steps / (stages + _LAST_STAGE) / len(folds)), 1)
@@ -67,13 +72,15 @@ def first_stages(trainer: Trainer, labels: Labels, completer: Completer, folds: 
         trained, history = _stage(trainer, labels, states, folds, length, title)
         histories |= history
         answers, scored_on = _answers(trainer, trained, folds), validation or labels.held_out(folds)
-        if AS_TRAINED in detections:
-            before, now = (held_out_score(scored_on, some).ap for some in (detections[AS_TRAINED], answers))
-            if now < before - _NOISE:
-                notice("A stage of training lost %.1f AP on held-out images, so it is undone.", before - now)
-                labels = learned_from
-                break
+        ap = held_out_score(scored_on, answers).ap
+        log.info("After stage %d, the AP on held-out images is %.1f.", stage, ap)
+        if stage > 1 and (lost := held_out_score(scored_on, detections[AS_TRAINED]).ap - ap) > _NOISE:
+            notice("A stage of training lost %.1f AP on held-out images, so it is undone.", lost)
+            labels = learned_from
+            break
         states, detections[AS_TRAINED], learned_from = trained, answers, labels
+        if ap < least_ap:
+            break
         if completes:
             found = ChainMap(*(search(trainer, *pair) for pair in zip(states, searched, strict=True)))
             labels = completer.completed(trainer, labels, found, folds)
