@@ -1,5 +1,6 @@
 """The stages of a student: it learns from a teacher's labels for the time that is left, and both are compared."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from time import monotonic
@@ -28,6 +29,8 @@ from .teaching.completion import detect_by_folds, images_to_complete
 from .teaching.mirroring import search
 
 _TIE = 1.0  # in AP
+# With under this share of its teacher's AP after a stage, a student is not worth the further ones.
+_HOPELESS = 1 / 3
 _MINUTES = {"cpu": 30, "cuda": 10}
 # Of the time that is left, this much goes to a student's steps, and the rest to labelling again and the second stage.
 _SHARE_OF_STEPS = 0.7
@@ -48,12 +51,17 @@ class Teacher(NamedTuple):
 
     def ap_beside(self, student: Ready) -> float:
         """On the images and the labels that the student is scored on."""
+        assert student.staged
+        return self.ap_on(student.labels, student.staged.folds)
+
+    def ap_on(self, labels: Labels, folds: Sequence[Sequence[int]]) -> float:
+        """Or on the validation data, if there is any."""
         selection = self.outcome.selection
-        assert student.staged and selection
+        assert selection
         if selection.source == "validation":
             return selection.after.ap
-        answers, folds = selection.by_shot(), student.staged.folds
-        scored = held_out_score(student.labels.held_out(folds), [answers[image] for image in chain(*folds)])
+        answers = selection.by_shot()
+        scored = held_out_score(labels.held_out(folds), [answers[image] for image in chain(*folds)])
         return unflattered(scored.ap, selection.helped)
 
 
@@ -113,9 +121,12 @@ def start_student(context: Context, recipe: Recipe, plan: Plan, teacher: Teacher
 
 
 def train_student(
-    context: Context, ready: Ready, share: float = 1, *, every_fold: bool = False, least_ap: float = 0
+    context: Context, ready: Ready, share: float = 1, *, every_fold: bool = False, rival: Teacher | None = None
 ) -> Ready | None:
-    """In that `share` of the time that is left, up to its last stage or one under `least_ap`. None if it diverges."""
+    """In that `share` of the time that is left, up to its last stage. None if it diverges.
+
+    It is given up after a stage that leaves it far behind its `rival`.
+    """
     trainer, validation = ready.trainer, context.job.validation
     try:
         if context.job.recipe.left_open({"steps": None}):
@@ -123,6 +134,7 @@ def train_student(
         folds = folds_of_a_student(trainer, ready.labels) if every_fold else fold_to_hold_out(trainer)
         if not (folds or validation):
             return replace(ready, trainer=trainer)
+        least_ap = _HOPELESS * rival.ap_on(ready.labels, folds) if rival else 0
         staged = first_stages(trainer, ready.labels, context.completer, folds or [[]], least_ap)
     except Diverged as error:
         log.warning("%s is given up. %s", trainer.recipe.model, error)

@@ -40,7 +40,7 @@ from tests.training.support import same_tensors, stored, tensors
 from tests.training.test_self_training import draw
 
 SMALL = {"size": "64x64", "hflip": False}
-HOPELESS = accurate._HOPELESS
+HOPELESS = students._HOPELESS
 
 
 def random_backbone(model, folder):
@@ -129,7 +129,7 @@ def test_it_gains_a_class_and_keeps_its_own(student, squares, tmp_path):
 def teach(grid_family, squares, tiny_dino, tiny_student, tmp_path, monkeypatch):
     """The toy family is the teacher. It counts as pretrained, and proposes every square."""
     monkeypatch.setattr(stages, "blindness", lambda *_: None)
-    monkeypatch.setattr(accurate, "_HOPELESS", 0)  # which most students of so few steps would be
+    monkeypatch.setattr(students, "_HOPELESS", 0)  # which most students of so few steps would be
 
     def teach(name="run", **settings):
         quick = {"model": "grid", "cells": 4, "search": True, "shots": 8, "steps": 40, "crop_encoder": tiny_dino}
@@ -147,8 +147,9 @@ def test_a_better_teacher_is_kept_and_the_run_says_what_more_images_would_do(tea
     assert "--unlabelled" in run.metrics["advice"]
 
 
-@pytest.mark.parametrize(("student_ap", "trainings"), [(10, 1), (45, 3)])
-def test_a_student_that_is_far_behind_after_a_stage_gets_no_more(teach, squares, monkeypatch, student_ap, trainings):
+@pytest.mark.parametrize(("teacher_ap", "trainings"), [(31, 1), (29, 3)])
+def test_a_student_that_is_far_behind_after_a_stage_gets_no_more(teach, squares, monkeypatch, teacher_ap, trainings):
+    """What counts is the teacher's AP on the student's fold, and not its far higher one on all the folds."""
     titles = []
 
     def fitting(self, *given, real=Trainer.fit_masks, **named):
@@ -156,16 +157,15 @@ def test_a_student_that_is_far_behind_after_a_stage_gets_no_more(teach, squares,
         return real(self, *given, **named)
 
     def scoring(*given, real=staged.held_out_score):
-        return replace(real(*given), ap=student_ap)
+        return replace(real(*given), ap=10)
 
-    monkeypatch.setattr(accurate, "_HOPELESS", HOPELESS)
+    monkeypatch.setattr(students, "_HOPELESS", HOPELESS)
     monkeypatch.setattr(Trainer, "fit_masks", fitting)
     monkeypatch.setattr(staged, "held_out_score", scoring)
-    monkeypatch.setattr(students, "held_out_score", scoring)
-    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 90)
+    monkeypatch.setattr(students.Teacher, "ap_on", lambda *_: teacher_ap)
     run = teach(steps=30)
     assert (run.model, len(titles), "ended early" in run.metrics["choice"]) == ("grid", trainings, trainings == 1)
-    assert (run.metrics["student"]["steps"], run.metrics["student"]["teacher_ap"]) == (30, 90)
+    assert (run.metrics["student"]["steps"], run.metrics["student"]["teacher_ap"]) == (30, teacher_ap)
     assert fsod_deploy.evaluate(run, squares[1]).ap > 50
 
 

@@ -24,8 +24,6 @@ from ..students import (
 _ENOUGH_UNLABELLED = 30
 # Without validation data a student is scored before its last stage, which adds about this share to its AP.
 _STILL_TO_GAIN = 0.05
-# With under this share of its teacher's AP after a stage, a student is not worth the further ones.
-_HOPELESS = 1 / 3
 _OF_THE_SURVEY = "default_gigaflops", "proposal_recall"
 
 
@@ -69,11 +67,10 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
         return _kept(teacher, "no real images can be held out to compare a student with it")
     plan = recipe.family.plan(survey_for(context, recipe, teacher))
     started = start_student(context, recipe, plan, teacher)
-    rival = teacher.outcome.selection if teacher and not teacher.blind else None
-    least_ap, every_fold = _HOPELESS * rival.ap if rival else 0, not (teacher and teacher.held_out_one_fold)
-    student = train_student(context, started, every_fold=every_fold, least_ap=least_ap)
-    if teacher and student and student.staged and (own := held_out_ap(context, student)) < least_ap:
-        scores, record = _compared(student, own, teacher.ap_beside(student))
+    rival, every_fold = None if teacher and teacher.blind else teacher, not (teacher and teacher.held_out_one_fold)
+    student = train_student(context, started, every_fold=every_fold, rival=rival)
+    if teacher and student and student.staged and student.staged.given_up:
+        scores, record = _compared(student, held_out_ap(context, student), teacher.ap_beside(student))
         kept = _kept(teacher, f"{scores}, so the student's training was ended early")
         return _with_advice(context, kept.with_metrics(student=record))
     # Without a teacher, a student that diverged does so again, and its last good state is stored.

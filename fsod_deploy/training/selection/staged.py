@@ -32,6 +32,7 @@ class Staged:
     detections: dict[Candidate, list[Detections]]  # there or on validation data, and zero-shot if there is that
     histories: dict[str, LossHistory]
     steps_left: int
+    given_up: bool  # as its AP was too low
 
 
 def _completes(trainer: Trainer, labels: Labels) -> bool:
@@ -58,14 +59,14 @@ def first_stages(
 ) -> Staged:
     """After each, the labels are completed anew. The networks of the `folds` share a stage's steps.
 
-    A stage whose held-out AP is under `least_ap` is the last of them.
+    The training is given up after a stage whose held-out AP is under `least_ap`.
     """
     network, recipe, validation, stages = trainer.network, trainer.recipe, trainer.validation, _stages(trainer)
     completes = _completes(trainer, labels) and bool(folds[0])
     steps = max(int(recipe.steps / (stages + _LAST_STAGE) / len(folds)), 1)
     lengths = [steps] * stages if completes else [steps * stages]
     start, searched, learned_from = state_of(network), searched_by(trainer, folds), labels
-    states, histories = [start] * len(folds), dict[str, LossHistory]()
+    states, histories, given_up = [start] * len(folds), dict[str, LossHistory](), False
     detections = {ZERO_SHOT: _answers(trainer, states, folds)} if trainer.start.zero_shot else {}
     for stage, length in enumerate(lengths, 1):
         title = f"Training, stage {stage} of {len(lengths) + 1}"
@@ -79,13 +80,14 @@ def first_stages(
             labels = learned_from
             break
         states, detections[AS_TRAINED], learned_from = trained, answers, labels
-        if ap < least_ap:
+        if given_up := ap < least_ap:
             break
         if completes:
             found = ChainMap(*(search(trainer, *pair) for pair in zip(states, searched, strict=True)))
             labels = completer.completed(trainer, labels, found, folds)
     load_state(network, states[0])
-    return Staged(labels, folds, start, detections, histories, max(recipe.steps - steps * stages * len(folds), 1))
+    steps_left = max(recipe.steps - steps * stages * len(folds), 1)
+    return Staged(labels, folds, start, detections, histories, steps_left, given_up)
 
 
 def last_stage(trainer: Trainer, staged: Staged) -> Selection:
