@@ -16,6 +16,7 @@ from .planning.slicing import on_slices
 from .recipes.accurate import accurate
 from .recipes.default import default, zero_shot
 from .recipes.fast import fast
+from .storing.grown import with_earlier_labels
 from .storing.outcome import write_outcome
 from .symmetry import mirrored, swapped_classes
 
@@ -36,11 +37,18 @@ def finetune_here(job: Job) -> Run:
 
 def _with_safe_mirroring(job: Job) -> Job:
     """Unless `hflip` was given."""
-    off = job.recipe.left_open({"hflip": False})
-    if not (job.recipe.steps and off and (pair := swapped_classes(job.shots, job.levels, [mirrored]))):
+    if not (job.recipe.steps and (off := job.recipe.left_open({"hflip": False})) and (risk := _risk_of_mirroring(job))):
         return job
-    notice("In a mirror, %s and %s look like each other, so no image is mirrored.", *pair)
+    notice("%s, so no image is mirrored.", risk)
     return replace(job, recipe=job.recipe.over(off))
+
+
+def _risk_of_mirroring(job: Job) -> str | None:
+    shots = with_earlier_labels(job.shots, job.growth) if job.growth else job.shots
+    if job.growth and not all(sample.path.is_file() for sample in shots.samples):
+        return f"The images of {job.growth.run} are gone, and a new class may be the mirror image of a kept one"
+    pair = swapped_classes(shots, job.levels, [mirrored])
+    return f"In a mirror, {pair[0]} and {pair[1]} look like each other" if pair else None
 
 
 def _describe(context: Context) -> None:

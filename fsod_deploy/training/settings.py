@@ -258,7 +258,7 @@ class Recipe(BaseModel):
     def as_student(self, model: str) -> "Recipe":
         """For that model, from its backbone's weights. Of the settings for this network, the canvas and steps stay."""
         own = *self.family.settings, *_DEPTH - {"size", "steps"}, "prompts", "class_vectors", "classifier"
-        weights = self.student_weights or "imagenet"
+        weights = (model == self.student and self.student_weights) or "imagenet"
         student = self.changed(**dict.fromkeys(own) | {"model": model, "weights": weights})
         return student.over({"negatives": "completed"})
 

@@ -112,11 +112,15 @@ def survey_for(context: Context, student: Recipe, teacher: Teacher | None) -> Su
 
 
 def start_student(context: Context, recipe: Recipe, plan: Plan, teacher: Teacher | None) -> Ready:
-    recipe = recipe.over(plan.settings)
+    recipe = recipe.over({"completion_rounds": 2, **plan.settings})  # so that its own found boxes are tested
     if teacher and not teacher.blind:
         return on_labels_of(context, recipe, teacher.ready)
     # What no general model sees is seldom a photo with an up and a down.
     turns = bool(teacher) and not swapped_classes(context.shots, context.job.levels, TURNS)
+    if turns and recipe.left_open({"rot90": turns}):
+        notice(
+            "The student also sees the images turned. If they have an up and a down, set the recipe key `rot90: false`."
+        )
     return prepare(context, recipe.over({"rot90": turns}))
 
 
@@ -137,7 +141,7 @@ def train_student(
         least_ap = _HOPELESS * rival.ap_on(ready.labels, folds) if rival else 0
         staged = first_stages(trainer, ready.labels, context.completer, folds or [[]], least_ap)
     except Diverged as error:
-        log.warning("%s is given up. %s", trainer.recipe.model, error)
+        log.warning("%s is given up. %s", trainer.recipe.model, error.what)
         return None
     return replace(ready, trainer=trainer, labels=staged.labels, staged=staged)
 
@@ -147,7 +151,7 @@ def finish_student(context: Context, student: Ready, teacher: Teacher | None, *,
     try:
         outcome = fit_and_select(context, student, rescue=rescue)
     except Diverged as error:
-        log.warning("%s is given up. %s", student.trainer.recipe.model, error)
+        log.warning("%s is given up. %s", student.trainer.recipe.model, error.what)
         return None
     if not (teacher and teacher.outcome.selection and student.staged and outcome.selection):
         return outcome

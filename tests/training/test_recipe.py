@@ -130,3 +130,8 @@ def test_a_plan_fills_what_was_left_open_and_brings_its_own_defaults():
     replaced = recipe.as_student("detic-r18")
     assert (replaced.model, replaced.steps, replaced.tiles) == ("detic-r18", 7, (1, 1))
     assert pickle.loads(pickle.dumps(adapted)) == adapted
+
+
+def test_a_students_weights_are_not_given_to_the_fallback():
+    recipe = make_recipe({"search": True, "student": "student-r18", "student_weights": "copy", "fallback": "detic-r18"})
+    assert [recipe.as_student(model).weights for model in (recipe.student, recipe.fallback)] == ["copy", "imagenet"]

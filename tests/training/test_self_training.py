@@ -13,6 +13,7 @@ import fsod_deploy
 from fsod_deploy import FsodError
 from fsod_deploy.data import write_coco
 from fsod_deploy.training import finetuning
+from fsod_deploy.training.fitting.loop import Diverged
 from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.second_stage.trainer import SecondStageTrainer
 from fsod_deploy.training.storing import figures
@@ -252,18 +253,43 @@ def test_fully_labelled_images_get_no_word_about_missing_labels(grid_family, squ
         assert words not in result.stdout + result.stderr + page.partition("</style>")[2]
 
 
-def test_a_stage_that_loses_held_out_ap_is_undone(fit, squares, monkeypatch):
-    real, stages = Trainer.fit_masks, []
+@pytest.fixture
+def fit_trunk(fit, monkeypatch):
+    """With the classifier multiplied by `factor` after the training with the `ruined` title, or diverging there."""
 
-    def ruining(self, *arguments, **named):
-        trained = real(self, *arguments, **named)
-        stages.append(named["title"])
-        if "stage 2" in named["title"]:
-            for state in trained.states.values():
-                state["head.classifier.weight"] *= -1
-        return trained
+    def fit_trunk(ruined, factor, **settings):
+        found = {}
 
-    monkeypatch.setattr(Trainer, "fit_masks", ruining)
-    run = fit(train="all", part_rates={"gain": 1e-5}, completion_rounds=2, steps=90)
-    assert stages[-2:] == ["Training, stage 2 of 3", "Training, last stage"]
+        def ruining(self, masks, *arguments, real=Trainer.fit_masks, **named):
+            found[named["title"]] = sum(len(mask.found) for mask in masks)
+            if named["title"] == ruined and factor is None:
+                raise Diverged(ruined, 1, 0, {}, 1)
+            trained = real(self, masks, *arguments, **named)
+            for state in trained.states.values() if named["title"] == ruined else ():
+                state["head.classifier.weight"] *= factor
+            return trained
+
+        monkeypatch.setattr(Trainer, "fit_masks", ruining)
+        return fit(train="all", part_rates={"gain": 1e-5}, completion_rounds=2, steps=90, **settings), found
+
+    return fit_trunk
+
+
+@pytest.mark.parametrize(
+    ("ruined", "factor", "validates"),
+    [("stage 2 of 3", -1, False), ("stage 2 of 3", None, False), ("last stage", -1, True), ("last stage", None, False)],
+)
+def test_a_stage_that_loses_held_out_ap_or_diverges_is_undone(fit_trunk, squares, caplog, ruined, factor, validates):
+    caplog.set_level("INFO", "fsod_deploy")
+    with logged() as messages:
+        run, found = fit_trunk(f"Training, {ruined}", factor, val=squares[1] if validates else None)
+    assert list(found)[-2:] == ["Training, stage 2 of 3", "Training, last stage"]
+    assert sum("is undone" in message for message in messages) == 1
     assert min(run.metrics["after"]["ap"], fsod_deploy.evaluate(run, squares[1]).ap) > 80
+
+
+@pytest.mark.parametrize(("ruined", "harmful"), [("", True), (", without found boxes", False)])
+def test_a_trunk_from_imagenet_keeps_its_found_boxes_only_if_it_does_no_better_without(fit_trunk, ruined, harmful):
+    _, found = fit_trunk(f"Training, stage 2 of 3{ruined}", -1, weights="imagenet")
+    assert found["Training, stage 2 of 3"] > found["Training, stage 2 of 3, without found boxes"] == 0
+    assert (found["Training, last stage"] == 0) == harmful

@@ -284,6 +284,30 @@ def test_a_student_that_diverges_leaves_the_teacher(teach, monkeypatch):
         run = teach(steps=12)
     assert (run.model, "the student diverged" in run.metrics["choice"]) == ("grid", True)
     assert any("student-dinov2 is given up" in message for message in messages)
+    assert not any("learning_rate" in message for message in messages)  # which is the teacher's
+    assert "--unlabelled" in run.metrics["advice"]
+
+
+@pytest.mark.parametrize("rot90", [None, False])
+def test_where_the_teacher_is_blind_the_student_learns_from_the_drawn_boxes(teach, squares, monkeypatch, caplog, rot90):
+    caplog.set_level("INFO", "fsod_deploy")
+    monkeypatch.setattr(stages, "blindness", lambda *_: "it sees nothing")
+    monkeypatch.setattr(students.Teacher, "ap_beside", lambda *_: 0)
+    student = {"student": "student-mobile-c4", "student_weights": random_backbone("student-mobile-c4", squares[2])}
+    with logged() as messages:
+        run = teach(steps=6, rot90=rot90, **student)
+    assert run.model == "student-mobile-c4"
+    assert any("grid cannot teach, because it sees nothing" in message for message in messages)
+    assert "teacher" not in [one["use"] for one in run.metrics["weights"]]
+    assert stored(run, "run")["settings"]["rot90"] == any("turned" in one for one in messages) == (rot90 is None)
+
+
+def test_it_trains_on_slices_in_two_processes(squares, tmp_path):
+    settings = {"model": "student-mobile-c4", "weights": random_backbone("student-mobile-c4", squares[2])}
+    settings |= SMALL | {"negatives": "naive", "steps": 60, "batch_size": 8, "slice": 96, "devices": 2}
+    run = fsod_deploy.finetune(squares[0], tmp_path / "run", device="cpu", **settings)
+    assert run.metrics["slice"] == 96
+    assert fsod_deploy.evaluate(run, squares[1]).ap50 > 50
 
 
 def test_the_steps_follow_the_time_and_a_killed_command_goes_on_with_the_same(teach, monkeypatch):
@@ -355,6 +379,22 @@ def test_mirroring_stops_where_it_swaps_two_classes(grid_family, tmp_path, turns
     for given_flip, used in ((None, not swapped), (True, True)):
         run = fsod_deploy.finetune(data, tmp_path / "run", model="grid", steps=1, hflip=given_flip, overwrite=True)
         assert stored(run, "run")["settings"]["hflip"] == used
+
+
+@pytest.mark.parametrize(
+    ("turns", "gone", "hflip"), [((0, 2), False, False), ((1, 3), False, True), ((1, 3), True, False)]
+)
+def test_a_new_class_is_not_mirrored_into_a_kept_one(train, tmp_path, turns, gone, hflip):
+    records = arrows(tmp_path, turns).to_records()
+    old, new = (
+        fsod_deploy.Dataset.from_records([one | {"labels": [name]} for one in records[first::2]])
+        for first, name in enumerate("ab")
+    )
+    earlier = train(data=old, shots=None, steps=1)
+    if gone:
+        old.samples[0].path.unlink()
+    grown = train(data=new, shots=None, steps=1, weights=earlier, keep_classes=True)
+    assert stored(grown, "run")["settings"]["hflip"] == hflip
 
 
 def test_a_students_card_names_its_teacher(teach, monkeypatch):

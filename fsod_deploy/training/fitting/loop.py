@@ -40,10 +40,8 @@ class Diverged(FsodError):
     """The loss is not finite. `state` is that of `good_step`."""
 
     def __init__(self, title: str, step: int, good_step: int, state: State, learning_rate: float) -> None:
-        super().__init__(
-            f"{title}: the loss is not finite at step {step}. "
-            f"Lower learning_rate (now {learning_rate:g}) in a --config recipe."
-        )
+        self.what = f"{title}: the loss is not finite at step {step}."
+        super().__init__(f"{self.what} Lower learning_rate (now {learning_rate:g}) in a --config recipe.")
         self.good_step, self.state = good_step, state
 
 

@@ -30,13 +30,13 @@ _OF_THE_SURVEY = "default_gigaflops", "proposal_recall"
 def accurate(context: Context, recipe: Recipe) -> Outcome:
     recipe = recipe.over({"bf16": has_bf16(context.device)})
     if not recipe.pretrained:
-        return _with_student(context, recipe.over({"negatives": "completed"}), None)
+        return _with_advice(context, _with_student(context, recipe.over({"negatives": "completed"}), None))
     if recipe.student:
         check_student(recipe, recipe.student)
     teacher = _teacher(context, with_own_steps(recipe) if recipe.student else recipe)
     if not (model := (teacher.blind and recipe.fallback) or recipe.student):
         return teacher.outcome
-    return _with_student(context, recipe.as_student(model), teacher)
+    return _with_advice(context, _with_student(context, recipe.as_student(model), teacher))
 
 
 def _teacher(context: Context, recipe: Recipe) -> Teacher:
@@ -71,8 +71,7 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
     student = train_student(context, started, every_fold=every_fold, rival=rival)
     if teacher and student and student.staged and student.staged.given_up:
         scores, record = _compared(student, held_out_ap(context, student), teacher.ap_beside(student))
-        kept = _kept(teacher, f"{scores}, so the student's training was ended early")
-        return _with_advice(context, kept.with_metrics(student=record))
+        return _kept(teacher, f"{scores}, so the student's training was ended early").with_metrics(student=record)
     # Without a teacher, a student that diverged does so again, and its last good state is stored.
     outcome = (
         finish_student(context, student or started, teacher, rescue=not teacher) if student or not teacher else None
@@ -84,7 +83,7 @@ def _with_student(context: Context, recipe: Recipe, teacher: Teacher | None) -> 
         chosen={"model": recipe.model} | recipe.left_open(plan.settings),
         choice=f"Chose {recipe.model}, which no other model could teach.",
     )
-    return _with_advice(context, _better(teacher, student, outcome) if teacher and student else outcome)
+    return _better(teacher, student, outcome) if teacher and student else outcome
 
 
 def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
@@ -94,7 +93,7 @@ def _better(teacher: Teacher, student: Ready, finished: Outcome) -> Outcome:
         return finished.with_metrics(student=_record(student))
     own, other = finished.selection.ap, teacher.ap_beside(student)
     scores, record = _compared(student, own, other)
-    before_last_stage = bool(finished.selection.folds)
+    before_last_stage = finished.selection.folds and "Training" in finished.selection.histories  # unless it diverged
     final = own * (1 + _STILL_TO_GAIN) if before_last_stage else own
     why = ", as the student was trained further since" if final > own else ""
     tie = f", which counts as a tie{why}" if own < other else ""
@@ -118,7 +117,7 @@ def _kept(teacher: Teacher, reason: str) -> Outcome:
 
 
 def _with_advice(context: Context, outcome: Outcome) -> Outcome:
-    if (count := len(context.job.unlabelled)) >= _ENOUGH_UNLABELLED:
+    if (count := len({sample.whole or sample for sample in context.job.unlabelled})) >= _ENOUGH_UNLABELLED:
         return outcome
     return outcome.with_metrics(
         advice=f"A student learns most from images without labels, and it had {count}. A hundred or more, as "

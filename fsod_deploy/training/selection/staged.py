@@ -3,11 +3,12 @@
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...evaluation import held_out_score
 from ...progress import log, notice
 from ...runtime import Detections
-from ..fitting.loop import LossHistory
+from ..fitting.loop import Diverged, LossHistory
 from ..fitting.state import State, applied, load_state, state_of
 from ..fitting.trainer import Trainer
 from ..folds import held_out_labels
@@ -35,6 +36,14 @@ class Staged:
     given_up: bool  # as its AP was too low
 
 
+class _Stage(NamedTuple):
+    """Of each fold's network."""
+
+    states: list[State]
+    labels: Labels  # that they learned from
+    answers: list[Detections]
+
+
 def _completes(trainer: Trainer, labels: Labels) -> bool:
     given = trainer.pool.completed
     return trainer.recipe.negatives == "completed" and not (labels.dataset.fully_labelled or given)
@@ -59,50 +68,82 @@ def first_stages(
 ) -> Staged:
     """After each, the labels are completed anew. The networks of the `folds` share a stage's steps.
 
-    The training is given up after a stage whose held-out AP is under `least_ap`.
+    A later stage is undone if it diverges or loses AP. The training is given up after one whose held-out AP is under
+    `least_ap`.
     """
-    network, recipe, validation, stages = trainer.network, trainer.recipe, trainer.validation, _stages(trainer)
+    network, recipe, stages = trainer.network, trainer.recipe, _stages(trainer)
     completes = _completes(trainer, labels) and bool(folds[0])
     steps = max(int(recipe.steps / (stages + _LAST_STAGE) / len(folds)), 1)
     lengths = [steps] * stages if completes else [steps * stages]
-    start, searched, learned_from = state_of(network), searched_by(trainer, folds), labels
-    states, histories, given_up = [start] * len(folds), dict[str, LossHistory](), False
-    detections = {ZERO_SHOT: _answers(trainer, states, folds)} if trainer.start.zero_shot else {}
-    for stage, length in enumerate(lengths, 1):
-        title = f"Training, stage {stage} of {len(lengths) + 1}"
-        trained, history = _stage(trainer, labels, states, folds, length, title)
-        histories |= history
-        answers, scored_on = _answers(trainer, trained, folds), validation or labels.held_out(folds)
-        ap = held_out_score(scored_on, answers).ap
-        log.info("After stage %d, the AP on held-out images is %.1f.", stage, ap)
-        if stage > 1 and (lost := held_out_score(scored_on, detections[AS_TRAINED]).ap - ap) > _NOISE:
-            notice("A stage of training lost %.1f AP on held-out images, so it is undone.", lost)
-            labels = learned_from
+    start, histories, given_up = state_of(network), dict[str, LossHistory](), False
+    kept = _Stage([start] * len(folds), labels, [])
+    zero_shot = {ZERO_SHOT: _answers(trainer, kept.states, folds)} if trainer.start.zero_shot else {}
+
+    def trained(on: Labels, length: int, title: str) -> _Stage:
+        states, history = _stage(trainer, on, kept.states, folds, length, title)
+        histories.update(history)
+        return _Stage(states, on, _answers(trainer, states, folds))
+
+    for number, length in enumerate(lengths, 1):
+        title = f"Training, stage {number} of {len(lengths) + 1}"
+        scored_on = trainer.validation or labels.held_out(folds)
+        # Detic from ImageNet weights can lose by its own found boxes, which its gain from more steps would hide.
+        compared = recipe.family.pretrained and labels.last and not kept.labels.last
+        try:
+            stage = trained(labels, length, title)
+            kept = trained(kept.labels, length, f"{title}, without found boxes") if compared else kept
+        except Diverged as error:
+            if number == 1:
+                raise
+            log.warning("%s That stage is undone.", error.what)
+            labels = kept.labels
             break
-        states, detections[AS_TRAINED], learned_from = trained, answers, labels
+        ap = held_out_score(scored_on, stage.answers).ap
+        log.info("After stage %d, the AP on held-out images is %.1f.", number, ap)
+        if number > 1 and _undone(held_out_score(scored_on, kept.answers).ap - ap, bool(compared)):
+            labels = kept.labels
+            break
+        kept = stage
         if given_up := ap < least_ap:
             break
         if completes:
-            found = ChainMap(*(search(trainer, *pair) for pair in zip(states, searched, strict=True)))
-            labels = completer.completed(trainer, labels, found, folds)
-    load_state(network, states[0])
+            pairs = zip(kept.states, searched_by(trainer, folds), strict=True)
+            labels = completer.completed(trainer, labels, ChainMap(*(search(trainer, *pair) for pair in pairs)), folds)
+    load_state(network, kept.states[0])
     steps_left = max(recipe.steps - steps * stages * len(folds), 1)
-    return Staged(labels, folds, start, detections, histories, steps_left, given_up)
+    return Staged(labels, folds, start, zero_shot | {AS_TRAINED: kept.answers}, histories, steps_left, given_up)
 
 
 def last_stage(trainer: Trainer, staged: Staged) -> Selection:
     """Without validation data, the figures are those of the network before this stage."""
-    validation = trainer.validation
-    steps, scored_on = staged.steps_left, validation or staged.labels.held_out(staged.folds)
-    states, history = trainer.fit(staged.labels, (), steps=steps, stops={steps}, title="Training, last stage")
-    detections = staged.detections | (
-        {AS_TRAINED: trainer.detect(states[steps], scored_on.samples)} if validation else {}
-    )
+    validation, steps = trainer.validation, staged.steps_left
+    scored_on = validation or staged.labels.held_out(staged.folds)
+    state, detections, histories = state_of(trainer.network), staged.detections, staged.histories
+    try:
+        states, history = trainer.fit(staged.labels, (), steps=steps, stops={steps}, title="Training, last stage")
+    except Diverged as error:
+        log.warning("%s That stage is undone.", error.what)
+    else:
+        answers = trainer.detect(states[steps], validation.samples) if validation else detections[AS_TRAINED]
+        if not _undone(held_out_score(scored_on, detections[AS_TRAINED]).ap - held_out_score(scored_on, answers).ap):
+            state, detections = states[steps], detections | {AS_TRAINED: answers}
+            histories = histories | {"Training": history}
     metrics = {candidate: held_out_score(scored_on, some) for candidate, some in detections.items()}
     chosen = choose(metrics, trusted=True) if validation else AS_TRAINED
     source, folds = ("validation", ()) if validation else ("held-out", staged.folds)
-    state, histories = staged.start if chosen == ZERO_SHOT else states[steps], staged.histories | {"Training": history}
+    state = staged.start if chosen == ZERO_SHOT else state
     return Selection(chosen, source, scored_on, metrics, detections[chosen], state, histories, folds)
+
+
+def _undone(lost: float, by_found_boxes: bool = False) -> bool:
+    """`lost` is in held-out AP, against the stage before or, `by_found_boxes`, against the same one without them."""
+    if by_found_boxes and lost > 0:
+        notice("The found boxes cost %.1f AP on held-out images, so training goes on without them.", lost)
+    elif lost > _NOISE:
+        notice("A stage of training lost %.1f AP on held-out images, so it is undone.", lost)
+    else:
+        return False
+    return True
 
 
 def _stage(

@@ -55,7 +55,7 @@ def write_outcome(context: Context, path: Path, outcome: Outcome) -> Run:
     if job.sliced:
         decoding, metrics["slice"] = replace(decoding, slice=job.sliced.slicer.side), job.sliced.slicer.side
     elif advice := slice_advice(job):
-        metrics["advice"] = advice
+        metrics["advice"] = f"{advice} {metrics.get('advice', '')}".strip()
 
     completed = found = None
     if labels and (labels.last or labels.dataset.completed):
