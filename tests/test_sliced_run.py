@@ -11,6 +11,8 @@ from fsod_deploy.export.backends.standalone import slicing as standalone_slicing
 from fsod_deploy.training.labels import Labels
 from fsod_deploy.training.planning.job import Sliced
 from fsod_deploy.training.planning.slicing import in_originals
+from fsod_deploy.training.settings import make_recipe
+from fsod_deploy.training.teaching.outside import outside_teachers
 from tests.training.support import small_detic
 
 
@@ -65,6 +67,17 @@ def test_found_boxes_are_stored_in_their_whole_images(workbench, tmp_path):
     assert (stored["id"], stored["digest"]) == (whole.id, whole.digest.hex())
     assert [box["confidence"] for box in stored["boxes"]] == [0.9] * len(parts) != [0.9]
     assert stored["boxes"][-1]["box"] == [whole.width - 20, whole.height - 20, whole.width, whole.height]
+
+
+def test_a_results_file_teaches_the_slices_that_show_its_boxes(workbench, tmp_path):
+    whole = fd.load_dataset(workbench).take([0])
+    box = {"image_id": whole.samples[0].id, "category_id": 2, "bbox": [310, 5, 20, 10], "score": 0.9}
+    (results := tmp_path / "seen.json").write_text(json.dumps([box]))
+    parts = Slicer(320, tmp_path).slices(whole, "score")
+    (ask,) = outside_teachers(make_recipe({"teachers": [results]}), parts, "cpu", None, None).values()
+    seen = {part.corner: found.boxes.tolist() for part, found in zip(parts.samples, ask(), strict=True)}
+    assert (seen[0, 0], seen[320, 0]) == ([[310, 5, 320, 15]], [[0, 5, 10, 15]])
+    assert {len(boxes) for (_, top), boxes in seen.items() if top > 15} == {0}
 
 
 def test_detic_trains_on_slices(train, tmp_path):

@@ -23,7 +23,7 @@ from .planning.sizes import survey_of_labels
 from .second_stage.trainer import SecondStageTrainer
 from .settings import Recipe
 from .teaching.completion import Completer
-from .teaching.teachers import Outside, outside_teachers
+from .teaching.outside import Outside, outside_teachers
 
 FOLDS = 3
 
@@ -50,7 +50,7 @@ class Context:
 
     @cached_property
     def outside_teachers(self) -> Outside:
-        return outside_teachers(self.job.recipe, self.pool, str(self.device), self.job.open_teacher)
+        return outside_teachers(self.job.recipe, self.pool, str(self.device), self.job.open_teacher, self.checkpoints)
 
     @cached_property
     def encoder_folder(self) -> str | None:

@@ -104,9 +104,9 @@ class Study:
             plan(self.train, self.validation, self.out / "runs" / "-", self._recipe(METHODS[method][1]), None, False)
         recipe = self._recipe({})
         if {"pseudo", "completed"} & set(methods):
-            from .teaching.teachers import outside_teachers
+            from .teaching.outside import check_teachers
 
-            outside_teachers(
+            check_teachers(
                 recipe.model_copy(update={"negatives": "pseudo"}), self.train, self.device, self.open_teacher
             )
 

@@ -1,7 +1,9 @@
 import json
 import pickle
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,12 +16,14 @@ from fsod_deploy.data.formats.coco_writer import write_coco
 from fsod_deploy.data.loading import read_dataset
 from fsod_deploy.data.splits import draw_split, keep_classes
 from fsod_deploy.evaluation.evaluator import evaluate
+from fsod_deploy.models import HubDetector
 from fsod_deploy.models.catalog import build_network
 from fsod_deploy.models.detic.head import DeticHead
 from fsod_deploy.models.owl.family import OwlSpec
 from fsod_deploy.models.owl.trunk import OwlTrunk
 from fsod_deploy.training import stages as preparation
 from fsod_deploy.training.fitting import checkpoints, losses, trainer
+from fsod_deploy.training.fitting.trainer import Trainer
 from fsod_deploy.training.selection import cross_validation as selection
 from tests.data.support import logged
 from tests.models.owl.tiny import real_owl
@@ -108,6 +112,24 @@ def test_a_run_and_a_results_file_can_teach(train, tiny_run, workbench, tmp_path
 def test_a_transformers_detector_can_teach(train, tiny_owl):
     record = stored(train(teachers=f"hf:{tiny_owl}"), "negatives")
     assert any(image["regions"] for image in record["images"])
+
+
+def test_a_killed_command_asks_its_teacher_again_only_if_that_has_changed(train, tiny_owl, tmp_path, monkeypatch):
+    teacher, asked, real = shutil.copytree(tiny_owl, tmp_path / "teacher"), [], HubDetector.predict
+    monkeypatch.setattr(HubDetector, "predict", lambda *given: asked.append(given) or real(*given))
+
+    def killed():
+        asked.clear()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Trainer, "fit", Mock(side_effect=KeyboardInterrupt))
+            train(tmp_path / "run", teachers=f"hf:{teacher}")
+        return len(asked)
+
+    assert (first := killed()) > killed() == 0
+    (teacher / "config.json").touch()
+    assert killed() == first
+    resumed, whole = train(tmp_path / "run", teachers=f"hf:{teacher}"), train(teachers=f"hf:{teacher}")
+    assert stored(resumed, "negatives") == stored(whole, "negatives")
 
 
 def test_a_class_without_boxes_stays_zero_shot(train, workbench, tmp_path):

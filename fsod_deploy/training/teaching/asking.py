@@ -7,7 +7,8 @@ from ..fitting.loop import preliminary
 from ..fitting.trainer import Trainer
 from ..labels import Labels
 from .negatives import assign_negatives, class_masks
-from .teachers import Outside, usable_teachers
+from .outside import Outside
+from .teachers import usable_teachers
 
 
 def starting_labels(trainer: Trainer, outside: Outside) -> tuple[Labels, dict[str, Any]]:

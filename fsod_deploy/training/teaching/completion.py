@@ -17,8 +17,9 @@ from ..labels import CONFIDENT, Labels, Round
 from ..second_stage.trainer import SecondStageTrainer
 from .candidates import Boxes
 from .merging import merged
+from .outside import Outside
 from .round import complete
-from .teachers import Outside, with_others
+from .teachers import with_others
 
 _FOLD_STEPS = 0.35  # a fold's steps in a round of completion, as a share of the recipe's
 

@@ -1,30 +1,20 @@
 """From teachers' detections to the unlabelled objects that each training image may hold."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...data import Dataset, pairwise_iou
-from ...errors import FsodError
-from ...evaluation import read_results
-from ...progress import log, track
-from ...runs import is_run, read_manifest
+from ...progress import log
 from ...runtime import Decoding, Detections
 from ..masks import PseudoLabels
-from ..planning.job import OpenTeacher
 from ..settings import Recipe
 
-# These two are the network that is being trained: as it starts, and after training with `naive`.
-_OWN_TEACHERS = ("zero-shot", "naive")
 _NEAR_IOU = 0.3
 # Calibration never lowers a threshold by more than this factor: further down, everything is a pseudo-label.
 _LOWEST_SHARE = 0.25
-
-Outside = Mapping[str, Callable[[], list[Detections]]]  # by name, each teacher's answers for all training images
 
 
 def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
@@ -38,36 +28,6 @@ def usable_teachers(recipe: Recipe, zero_shot: bool) -> list[str]:
                 "" if wanted or completes else ", so every unlabelled class is a negative, as with --negatives naive",
             )
     return wanted
-
-
-def outside_teachers(recipe: Recipe, dataset: Dataset, device: str | None, open_teacher: OpenTeacher | None) -> Outside:
-    names = [name for name in recipe.teachers if recipe.has_teachers and name not in _OWN_TEACHERS]
-    return {name: cache(_outside_teacher(name, dataset, device, open_teacher)) for name in names}
-
-
-def _outside_teacher(
-    name: str, dataset: Dataset, device: str | None, open_teacher: OpenTeacher | None
-) -> Callable[[], list[Detections]]:
-    """Check a results file or a TARGET now, and return the call that asks it about every image."""
-    if Path(name).is_file() and not name.lower().endswith(".onnx"):
-        results = read_results(Path(name), dataset, allow_other_images=True)
-        return lambda: results
-    if not (Path(name).exists() or Path(name).parent.name or ":" in name):
-        raise FsodError(
-            f"The teacher {name!r} is not {' or '.join(_OWN_TEACHERS)}, a TARGET or a COCO results file. "
-            "Check the spelling or the path."
-        )
-    assert open_teacher
-    opened = cache(partial(open_teacher, name, dataset.names, device))
-    classes = read_manifest(Path(name)).decoding.classes if is_run(Path(name)) else opened().classes
-    if unknown := sorted(set(dataset.names) - set(classes)):
-        raise FsodError(f"The teacher {name} does not know the class {unknown[0]!r}. Use one that has every class.")
-
-    def ask() -> list[Detections]:
-        with opened() as detector:
-            return [detector.predict(sample.path, 0) for sample in track(dataset.samples, "Asking the teacher")]
-
-    return ask
 
 
 def with_others(own: list[Detections], others: Sequence[Sequence[Detections]], decoding: Decoding) -> list[Detections]:
