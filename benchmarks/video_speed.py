@@ -38,7 +38,7 @@ def write(path: Path, frames: Iterable[NDArray[np.uint8]], rate: int) -> Path:
         stream = container.add_stream("h264", rate, {"preset": "veryfast"})
         for pixels in frames:
             if not stream.codec_context.is_open:
-                stream.height, stream.width = pixels.shape[:2]
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
         container.mux(stream.encode(None))
     return path
@@ -53,7 +53,7 @@ def repeated(clip: Path, path: Path, times: int) -> Path:
             for content, pts, dts, is_keyframe in packets:
                 packet = av.Packet(content)
                 packet.pts, packet.dts, packet.is_keyframe = pts + turn * length, dts + turn * length, is_keyframe
-                packet.stream, packet.time_base = stream, video.time_base  # type: ignore[assignment]
+                packet.stream, packet.time_base = stream, video.time_base
                 target.mux(packet)
     return path
 

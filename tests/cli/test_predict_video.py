@@ -30,7 +30,7 @@ def played(path):
     """Each frame's time and pixels."""
     with av.open(str(path)) as container:
         stream = container.streams.video[0]
-        assert (stream.codec_context.name, stream.pix_fmt) == ("h264", "yuv420p")
+        assert (stream.codec_context.name, stream.codec_context.pix_fmt) == ("h264", "yuv420p")
         frames = list(container.decode(stream))
         return [frame.time for frame in frames], [frame.to_ndarray(format="rgb24") for frame in frames]
 
@@ -76,7 +76,7 @@ def test_the_drawing_keeps_colours_and_length_at_an_odd_size(toy):
     fd.predict(toy, "odd.mkv", draw="drawn", every=5, threshold=1)
     assert np.abs(played("drawn/odd.mkv.mp4")[1][1][30, [20, 70]] - np.int32([[255, 0, 0], [0, 204, 0]])).max() < 8
     with av.open("drawn/odd.mkv.mp4") as container:
-        assert (container.duration, container.streams.video[0].width) == (400_000, 96)
+        assert (container.duration, container.streams.video[0].codec_context.width) == (400_000, 96)
 
 
 def test_drawings_replace_only_drawings(toy, tmp_path):

@@ -130,7 +130,9 @@ RESYNCING = {
 @pytest.fixture(scope="module")
 def long_clips(tmp_path_factory):
     folder, frames = tmp_path_factory.mktemp("long"), [np.tile(numbered(number), (2, 2, 1)) for number in range(100)]
-    fine = {"prepare": lambda stream: stream.options.update(qmax="4" if stream.codec.name != "libx264" else "30")}
+    fine = {
+        "prepare": lambda stream: stream.cctx.options.update(qmax="4" if stream.cctx.codec.name != "libx264" else "30")
+    }
     return {name: write_video(folder / name, frames, codec, **fine) for name, codec in RESYNCING.items()}
 
 
@@ -177,7 +179,7 @@ def test_recordings_that_were_joined_keep_the_time_between_them(clips, tmp_path)
 def test_a_harmless_fault_in_every_frame_is_no_damage(tmp_path):
     """Some encoders of H.265 write a parameter set that is invalid, and that nothing uses."""
     quiet = {"x265-params": "log-level=none:aud=1", "preset": "ultrafast"}
-    path = write_video(tmp_path / "a.hevc", 4, "libx265", prepare=lambda stream: stream.options.update(quiet))
+    path = write_video(tmp_path / "a.hevc", 4, "libx265", prepare=lambda stream: stream.cctx.options.update(quiet))
     delimiter = b"\0\0\1\x46\1"
     path.write_bytes(path.read_bytes().replace(delimiter, b"\0\0\1\x44\1\0\1\xff\xff" + delimiter))
     assert [number_of(one.image) for one in Reader().predict_video(path)] == [0, 1, 2, 3]
@@ -306,3 +308,17 @@ def test_a_video_whose_frames_all_fail_is_given_up(tmp_path):
     assert not fd.predict(tmp_path / "repo", clip, slice=32, on_error=errors.append)
     assert [isinstance(error, fd.VideoError) for error in errors] == [False, False, True]
     assert "passes" in str(errors[-1])
+
+
+def test_a_title_in_a_local_encoding_is_no_error(tmp_path):
+    path = write_video(tmp_path / "a.mkv", 3, prepare=lambda stream: stream.metadata.update(title="Kuxche"))
+    assert b"Kuxche" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"Kuxche", "Küche!".encode("cp1252")))
+    assert len(list(Reader().predict_video(path))) == 3
+
+
+def test_a_stream_gives_no_warning_about_the_options_of_other_protocols(recwarn):
+    with camera(range(5)) as address:
+        frames, _ = until_error(f"http://{address}/camera", reconnect=0)
+    assert frames
+    assert not [one for one in recwarn if "options" in str(one.message)]

@@ -44,7 +44,8 @@ def seen_in(path, levels=None):
 def write_frames(path, frames, codec, options=None, **tags):
     with av.open(str(path), "w", container_options={"strict": "-1"}) as container:
         stream = container.add_stream(codec, 25, options)
-        stream.width, stream.height, stream.pix_fmt = frames[0].width, frames[0].height, frames[0].format.name
+        context = stream.codec_context
+        context.width, context.height, context.pix_fmt = frames[0].width, frames[0].height, frames[0].format.name
         for name, value in tags.items():
             setattr(stream.codec_context, name, value)
         for frame in frames:

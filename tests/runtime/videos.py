@@ -33,8 +33,8 @@ def write_video(path, frames=30, codec="h264", *, times=None, prepare=None, soun
     frames = [numbered(number) for number in range(frames)] if isinstance(frames, int) else frames
     with av.open(f"file:{path}", "w", container_options=container_options) as container:
         stream = container.add_stream(codec, 25, {"g": "10", "sc_threshold": "0", "b_strategy": "0"})
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = {"mjpeg": "yuvj420p", "ffv1": "bgr0"}.get(codec, "yuv420p")
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = {"mjpeg": "yuvj420p", "ffv1": "bgr0"}.get(codec, "yuv420p")
         if times:
             stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         if prepare:

@@ -135,5 +135,5 @@ class Completeness:
 
 def _stated_duration(path: Path) -> int | None:
     """FFmpeg withholds that of a WMV file whose size is wrong, unless it cannot see the size."""
-    with path.open("rb") as file, av.open(SimpleNamespace(read=file.read), "r", metadata_errors="replace") as unsized:
+    with path.open("rb") as file, av.open(SimpleNamespace(read=file.read), "r") as unsized:
         return unsized.duration

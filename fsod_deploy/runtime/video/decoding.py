@@ -40,7 +40,7 @@ class Decoder:
         except VideoError:
             container.close()
             raise
-        self.rate = Fraction(video.guessed_rate or video.average_rate or _USUAL_RATE)
+        self.rate = Fraction() + (video.guessed_rate or video.average_rate or _USUAL_RATE)
         self.has_end = bool(container.duration)
         self.in_bursts = container.format.name == "hls"
         endless = not self.has_end and (self.in_bursts or (container.size or 0) <= 0)
@@ -65,7 +65,7 @@ class Decoder:
                 yield from lenient.frames()
 
     def _frames(self) -> Iterator[Decoded]:
-        aspect = Fraction(self._video.sample_aspect_ratio or 1)
+        aspect = Fraction() + (self._video.sample_aspect_ratio or 1)
         clock = _Clock(self._container, self.rate, self.live)
         rotation, matrix = None, (1, 0, 0, 1)
         for frame in self._live_frames() if self.live else self._stored_frames():
@@ -130,7 +130,6 @@ class Decoder:
         except av.FFmpegError:
             raise Broken(problem or "a frame cannot be decoded") from None
         for frame in held_back:
-            frame.time_base = self._video.time_base  # which PyAV before 18.1 leaves out
             if frame.is_corrupt or (problem and (frame.pts == spoiled or not self._follows(frame, last))):
                 raise Broken(problem or "a frame cannot be decoded")
             yield (last := frame)
@@ -181,7 +180,7 @@ def _main_video(container: InputContainer, source: VideoSource) -> av.VideoStrea
         problem = "is one image. Download it, and give the file."
     elif video.codec_context is None:
         problem = "has a codec that cannot be decoded here. Convert it to H.264."
-    elif video.width * video.height > MAX_PIXELS:
+    elif video.codec_context.width * video.codec_context.height > MAX_PIXELS:
         problem = f"has frames of more than {MAX_PIXELS:,} pixels. Scale it down."
     else:
         return video

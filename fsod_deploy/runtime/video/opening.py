@@ -2,6 +2,7 @@
 
 import errno
 import ssl
+import warnings
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from http.client import HTTPException
@@ -63,7 +64,7 @@ class Opening:
     def _open(self) -> InputContainer:
         source = self._source
         if source.kind == "file":
-            return av.open(source.address, metadata_errors="replace")
+            return av.open(source.address)
         if source.kind == "camera":
             return self._connect(source.address, source.format, {"framerate": "30"} if source.format != "v4l2" else {})
         options = {"rtsp_flags": "prefer_tcp", "analyzeduration": "1000000"}
@@ -78,10 +79,10 @@ class Opening:
 
     def _connect(self, address: str, format: str | None, options: dict[str, str], **more: Any) -> InputContainer:
         options = options | {"tls_verify": "1"} | ({"ca_file": self._trusted} if self._trusted else {})
+        # Each option is for some protocols only.
+        warnings.filterwarnings("ignore", category=av.error.UnusedOptionWarning, module=__name__)
         with av.logging.Capture():  # a program may have turned on FFmpeg's log, which quotes addresses and passwords
-            return av.open(
-                address, "r", format, None, options, timeout=TIMEOUT_SECONDS, metadata_errors="replace", **more
-            )
+            return av.open(address, "r", format, None, options, timeout=TIMEOUT_SECONDS, **more)
 
     def _part(self, address: str, flags: int, options: dict[str, str]) -> "_Download":
         """A playlist, a segment or a key of HLS. PyAV would print an error that is raised here, with its address."""

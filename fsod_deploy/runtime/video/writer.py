@@ -27,7 +27,7 @@ _RECORDING = {"movflags": "+hybrid_fragmented", "frag_duration": "1000000", "flu
 
 
 def is_drawn_video(path: Path) -> bool:
-    with suppress(av.FFmpegError), av.open(f"file:{path}", "r", "mp4", metadata_errors="replace") as container:
+    with suppress(av.FFmpegError), av.open(f"file:{path}", "r", "mp4") as container:
         return container.metadata.get("comment") == DRAWING_MARK
     return False
 
@@ -77,10 +77,11 @@ class VideoWriter:
     def _add(self, image: Image.Image, seconds: float) -> None:
         even = image.width + image.width % 2, image.height + image.height % 2
         stream = self._stream = self._stream or self._open(*even)
-        if even != (stream.width, stream.height):  # a stream may change its size
-            image = ImageOps.pad(image, (stream.width, stream.height))
+        size = stream.codec_context.width, stream.codec_context.height
+        if even != size:  # a stream may change its size
+            image = ImageOps.pad(image, size)
         pixels = np.asarray(image)
-        if image.size != (stream.width, stream.height):
+        if image.size != size:
             pixels = np.pad(pixels, ((0, image.height % 2), (0, image.width % 2), (0, 0)), "edge")
         frame = self._converter.reformat(
             av.VideoFrame.from_ndarray(pixels, "rgb24"),
@@ -106,8 +107,8 @@ class VideoWriter:
         self._files.enter_context(self._container)
         self._container.metadata["comment"] = DRAWING_MARK
         stream = self._container.add_stream("h264", self._rate.limit_denominator(1001) or 1, options)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         stream.time_base = codec.time_base = _TICK
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
